@@ -1,0 +1,25 @@
+//! The agent: samples one machine, unwinds there, and spools batches for a coordinator to pull.
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+compile_error!("fleetprof runs on x86-64 Linux");
+
+mod cli;
+mod collect;
+mod link;
+mod machine;
+mod perf;
+mod session;
+mod signals;
+mod spool;
+mod stacks;
+mod target;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use cli::{AgentArgs, run};
+pub use signals::StopSignals;
+
+/// One recording's panic must not take the others' state with it.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,115 @@
+//! The connection to the coordinator. The agent dials out, and opens no port.
+
+mod requests;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use fleetprof_shared::digest::random_bytes;
+use fleetprof_shared::messages::{AgentHello, Nudge};
+use fleetprof_shared::names::RecordingId;
+use fleetprof_shared::net::{DialError, Dialled, Identity, dial, send};
+use fleetprof_shared::ticket::{Role, Ticket};
+use quinn::{Connection, ConnectionError};
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::time::{Instant, sleep};
+
+use crate::StopSignals;
+use crate::session::Sessions;
+
+/// How long a stopping agent stays for its last batches to be pulled. The rest keep in the spool.
+const HAND_OVER: Duration = Duration::from_secs(3);
+
+pub struct Link {
+    pub ticket: Ticket,
+    pub ticket_path: PathBuf,
+    pub identity: Identity,
+    pub hello: AgentHello,
+    pub sessions: Arc<Sessions>,
+    pub nudges: UnboundedReceiver<RecordingId>,
+}
+
+impl Link {
+    pub async fn run(mut self, embedded: bool) -> Result<()> {
+        let mut signals = StopSignals::install()?;
+        let sessions = self.sessions.clone();
+        let stopped = async {
+            // Ctrl-C reaches an embedded agent too, but it is for `record` to act on.
+            while signals.next().await > 0 && embedded {}
+            wind_up(&sessions).await;
+        };
+        let mut current = None;
+        let outcome = tokio::select! {
+            refusal = self.stay_connected(&mut current) => Err(refusal),
+            () = stopped => Ok(()),
+        };
+        if let Some(dialled) = current {
+            dialled.close().await;
+        }
+        outcome
+    }
+
+    /// Returns only when trying again cannot help.
+    async fn stay_connected(&mut self, current: &mut Option<Dialled>) -> anyhow::Error {
+        let (mut has_joined, mut has_complained) = (false, false);
+        loop {
+            let hello = AgentHello { holds: self.sessions.ids(), ..self.hello.clone() };
+            match dial(&self.ticket, &self.identity, Some(hello)).await {
+                Ok(dialled) => {
+                    let connection = current.insert(dialled).connection.clone();
+                    tracing::info!(
+                        "joined the coordinator at {} as {}",
+                        connection.remote_address(),
+                        self.hello.name
+                    );
+                    (has_joined, has_complained) = (true, false);
+                    let reason = self.serve(&connection).await;
+                    tracing::warn!(
+                        "lost the coordinator ({reason}); recordings go on while it is dialled again"
+                    );
+                }
+                Err(DialError::Refused(problem)) => return problem.into(),
+                Err(error @ DialError::WrongKey { .. }) if !has_joined => return error.into(),
+                Err(error) if !std::mem::replace(&mut has_complained, true) => {
+                    tracing::warn!("{error}; this agent keeps trying");
+                }
+                Err(_) => {}
+            }
+            // Scattered, so that a whole fleet does not knock at the same instant.
+            sleep(Duration::from_millis(200 + 3 * u64::from(random_bytes::<1>()[0]))).await;
+            if let Ok(ticket) = Ticket::read(&self.ticket_path, Role::Agent) {
+                self.ticket = ticket;
+            }
+        }
+    }
+
+    async fn serve(&mut self, connection: &Connection) -> ConnectionError {
+        loop {
+            tokio::select! {
+                stream = connection.accept_bi() => match stream {
+                    Ok(stream) => drop(tokio::spawn(requests::handle(self.sessions.clone(), stream))),
+                    Err(reason) => return reason,
+                },
+                Some(id) = self.nudges.recv() => drop(tokio::spawn(nudge(connection.clone(), id))),
+            }
+        }
+    }
+}
+
+/// A lost nudge only delays a pull.
+async fn nudge(connection: Connection, id: RecordingId) -> Result<()> {
+    send(&mut connection.open_uni().await?, &Nudge(id)).await
+}
+
+/// Seals what has been sampled. Launched commands are left running.
+async fn wind_up(sessions: &Sessions) {
+    sessions.all().iter().for_each(|session| session.halt("its agent was stopped"));
+    let deadline = Instant::now() + HAND_OVER;
+    while Instant::now() < deadline
+        && !sessions.all().iter().all(|session| session.has_handed_over_everything())
+    {
+        sleep(Duration::from_millis(20)).await;
+    }
+}

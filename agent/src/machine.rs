@@ -1,0 +1,70 @@
+//! Facts and limits of this machine.
+
+use std::fs;
+
+use anyhow::{Context, Result};
+use fleetprof_shared::clock::boot_id;
+use fleetprof_shared::messages::NodeFacts;
+use fleetprof_shared::names::host_name;
+use procfs::{CpuInfo, Current};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+pub fn facts() -> NodeFacts {
+    let cpu_model = CpuInfo::current().ok().and_then(|info| info.model_name(0).map(str::to_owned));
+    NodeFacts {
+        host: host_name(),
+        cpu_model: cpu_model.unwrap_or_default(),
+        cpus: online_cpus().map_or(0, |cpus| cpus.len() as u32),
+        kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
+        boot_id: boot_id(),
+    }
+}
+
+/// Every CPU that a target could run on. Their numbers can have gaps, and our own affinity says
+/// nothing about the target's.
+pub fn online_cpus() -> Result<Vec<u16>> {
+    let path = "/sys/devices/system/cpu/online";
+    let list =
+        fs::read_to_string(path).with_context(|| format!("cannot read {path}; mount /sys"))?;
+    parse_cpu_list(&list)
+        .with_context(|| format!("{path} holds {list:?}, which is no list of CPUs"))
+}
+
+fn parse_cpu_list(list: &str) -> Option<Vec<u16>> {
+    let mut cpus = Vec::new();
+    for range in list.trim().split(',') {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        cpus.extend(first.parse::<u16>().ok()?..=last.parse().ok()?);
+    }
+    Some(cpus)
+}
+
+/// The value of `kernel.NAME`.
+pub fn kernel_setting(name: &str) -> Option<i64> {
+    fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
+}
+
+/// We hold two events per CPU and every binary seen. Returns the limit that commands should get.
+pub fn raise_file_limit() -> Rlimit {
+    let original = getrlimit(Resource::Nofile);
+    // If this fails, the open that runs out says so.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: original.maximum, ..original });
+    original
+}
+
+/// The CPU time of the calling thread.
+pub fn thread_cpu_ns() -> u64 {
+    let spent = rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);
+    (spent.tv_sec * 1_000_000_000 + spent.tv_nsec) as u64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cpu_numbers_may_have_gaps() {
+        assert_eq!(parse_cpu_list("0,2-4,9\n"), Some(vec![0, 2, 3, 4, 9]));
+        assert_eq!(parse_cpu_list(""), None);
+    }
+}

@@ -1,0 +1,25 @@
+//! `fleetprof agent`, without the coordinator and the analysis.
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use fleetprof_agent::AgentArgs;
+use fleetprof_shared::problem::Problem;
+
+/// Join this machine to a standing fleetprof coordinator
+#[derive(Parser)]
+#[command(name = "fleetprof-agent", version)]
+struct Cli {
+    #[command(flatten)]
+    agent: AgentArgs,
+}
+
+fn main() -> ExitCode {
+    match fleetprof_agent::run(Cli::parse().agent).map_err(Problem::from) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(problem) => {
+            eprintln!("error: {problem}");
+            problem.exit_status().into()
+        }
+    }
+}

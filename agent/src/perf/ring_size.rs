@@ -1,0 +1,79 @@
+//! How large each CPU's rings should be.
+
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use crate::machine::kernel_setting;
+
+const KIB: usize = 1024;
+const LARGEST: usize = 8 * KIB * KIB;
+const LARGEST_TOTAL: usize = 256 * KIB * KIB;
+
+/// Below this many samples a ring overflows whenever the agent waits its turn for a CPU.
+const COMFORTABLE_SAMPLES: usize = 12;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RingSize {
+    /// A power of two.
+    pub samples: usize,
+    sample_bytes: usize,
+}
+
+impl RingSize {
+    /// Room for a quarter of a second: waking up is most of what a sample costs.
+    pub fn wanted(frequency_hz: u32, stack_bytes: u32, cpus: usize, allowance: usize) -> Self {
+        // The ring pays for the whole stack copy, however little of it was there.
+        let sample_bytes = stack_bytes as usize + 96;
+        let samples = (frequency_hz as usize / 4).max(4 * COMFORTABLE_SAMPLES) * sample_bytes;
+        let mut size = Self { samples: samples.next_power_of_two().min(LARGEST), sample_bytes };
+        while size.locked_bytes() * cpus > allowance.min(LARGEST_TOTAL) {
+            let Some(smaller) = size.halved() else { break };
+            size = smaller;
+        }
+        size
+    }
+
+    pub fn halved(self) -> Option<Self> {
+        let samples = self.samples / 2;
+        (samples >= (2 * self.sample_bytes).max(32 * KIB)).then_some(Self { samples, ..self })
+    }
+
+    pub fn sideband(self) -> usize {
+        (self.samples / 8).clamp(16 * KIB, 512 * KIB)
+    }
+
+    pub fn is_cramped(self) -> bool {
+        self.samples < COMFORTABLE_SAMPLES * self.sample_bytes
+    }
+
+    fn locked_bytes(self) -> usize {
+        self.samples + self.sideband() + 2 * rustix::param::page_size()
+    }
+}
+
+/// The memory that this agent may lock, if it leaves its siblings their share of the per-user part.
+pub fn allowance(cpus: usize, siblings: usize) -> usize {
+    let may_lock =
+        capabilities(None).is_ok_and(|held| held.effective.contains(CapabilitySet::IPC_LOCK));
+    match getrlimit(Resource::Memlock).current {
+        Some(own) if !may_lock && kernel_setting("perf_event_paranoid") != Some(-1) => {
+            let per_cpu = kernel_setting("perf_event_mlock_kb").unwrap_or(516) as usize * KIB;
+            (own as usize).saturating_add(per_cpu * cpus / siblings)
+        }
+        _ => usize::MAX,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rings_shrink_evenly_to_the_allowance_but_always_hold_two_samples() {
+        let samples = |cpus, allowance| RingSize::wanted(999, 16_384, cpus, allowance).samples;
+        assert_eq!(samples(2, usize::MAX), 4096 * KIB);
+        assert_eq!(samples(64, 64 * 516 * KIB), 256 * KIB);
+        assert_eq!(samples(256, usize::MAX), 512 * KIB);
+        assert_eq!(samples(2, 0), 64 * KIB);
+    }
+}

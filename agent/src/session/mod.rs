@@ -1,0 +1,166 @@
+//! One recording on this node. It outlives connections, and runs on three threads:
+//!
+//! - `drain` follows the timeline and empties the rings. It never waits on disk or network.
+//! - `pipeline` orders, unwinds, interns and spools.
+//! - `command` lets the command go, and is the only one to wait for it.
+
+mod arm;
+mod command;
+mod drain;
+mod pipeline;
+mod registry;
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use anyhow::Result;
+use fleetprof_shared::digest::Digest;
+use fleetprof_shared::messages::{Armed, CommandState, ProcessInfo, Progress, Pull, Pulled};
+use fleetprof_shared::names::RecordingId;
+use fleetprof_shared::steering::Steering;
+use rustc_hash::FxHashMap;
+use rustix::event::{EventfdFlags, eventfd};
+use tokio::sync::mpsc::UnboundedSender;
+
+pub use arm::Settings;
+pub use registry::Sessions;
+
+use crate::lock;
+use crate::spool::Spool;
+use crate::target::Family;
+
+pub struct Session {
+    id: RecordingId,
+    pub armed: Armed,
+    spool: Spool,
+    /// Held only for moments, never across I/O.
+    state: Mutex<State>,
+    /// Held while the command's family is being ended.
+    ending: Mutex<()>,
+    /// Wakes the drain thread.
+    wake: OwnedFd,
+    nudges: UnboundedSender<RecordingId>,
+}
+
+#[derive(Default)]
+struct State {
+    steering: Option<Arc<Steering>>,
+    /// Stop now, whatever the timeline says.
+    halted: bool,
+    progress: Progress,
+    processes: Vec<ProcessInfo>,
+    binaries: FxHashMap<Digest, Arc<File>>,
+    /// The processes that were still running when sampling ended.
+    survivors: Option<Family>,
+    killed: bool,
+}
+
+impl Session {
+    fn new(
+        id: RecordingId,
+        armed: Armed,
+        spool: Spool,
+        nudges: UnboundedSender<RecordingId>,
+    ) -> Result<Self> {
+        let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        Ok(Self {
+            id,
+            armed,
+            spool,
+            state: Mutex::default(),
+            ending: Mutex::default(),
+            wake,
+            nudges,
+        })
+    }
+
+    /// What an earlier run of the agent left: batches to pull, but nothing running.
+    fn recover(
+        id: RecordingId,
+        spool: Spool,
+        nudges: UnboundedSender<RecordingId>,
+    ) -> Result<Option<Self>> {
+        let Some(begun) = spool.load_begun()? else {
+            spool.delete();
+            return Ok(None);
+        };
+        let session = Self::new(id, begun.armed, spool, nudges)?;
+        session.state().progress = Progress {
+            command: if begun.command.is_over() { begun.command } else { CommandState::Unknown },
+            drained: true,
+            trouble: Some("its agent was restarted".into()),
+            ..Progress::default()
+        };
+        Ok(Some(session))
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    pub fn steer(self: &Arc<Self>, steering: Steering) {
+        let kill = steering.kill;
+        self.state().steering = Some(Arc::new(steering));
+        self.wake_drain();
+        if kill && self.state().survivors.is_some() {
+            let session = self.clone();
+            std::thread::spawn(move || session.end_survivors_if_asked());
+        }
+    }
+
+    pub fn halt(&self, reason: &str) {
+        let mut state = self.state();
+        state.halted = true;
+        if !state.progress.drained {
+            state.progress.trouble.get_or_insert_with(|| reason.to_owned());
+        }
+        self.wake_drain();
+    }
+
+    fn wake_drain(&self) {
+        // The only failure is a full counter, which wakes it just as well.
+        let _ = rustix::io::write(&self.wake, &1u64.to_ne_bytes());
+    }
+
+    /// Reads the disk.
+    pub fn pull(&self, pull: Pull) -> Result<Pulled> {
+        let mut pulled = Pulled { progress: self.state().progress.clone(), ..Pulled::default() };
+        self.spool.serve(pull, &mut pulled)?;
+        Ok(pulled)
+    }
+
+    pub fn processes(&self) -> Vec<ProcessInfo> {
+        self.state().processes.clone()
+    }
+
+    /// Only files that this recording's batches name can be had.
+    pub fn binary(&self, digest: Digest) -> Option<Arc<File>> {
+        self.state().binaries.get(&digest).cloned()
+    }
+
+    pub fn has_handed_over_everything(&self) -> bool {
+        self.state().progress.drained && self.spool.is_empty()
+    }
+
+    fn report_trouble(&self, trouble: String) {
+        tracing::warn!(recording = %self.id, "{trouble}");
+        self.state().progress.trouble.get_or_insert(trouble);
+    }
+
+    /// Tells the coordinator, if it is listening, not to wait for its next regular pull.
+    fn nudge(&self) {
+        let _ = self.nudges.send(self.id.clone());
+    }
+
+    fn end_survivors_if_asked(&self) {
+        let _ending = lock(&self.ending);
+        let mut state = self.state();
+        let asked = state.steering.as_ref().is_some_and(|steering| steering.kill);
+        if let Some(survivors) = state.survivors.take_if(|_| asked) {
+            state.killed = true;
+            drop(state);
+            survivors.end();
+        }
+    }
+}

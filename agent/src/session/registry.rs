@@ -1,0 +1,94 @@
+//! The recordings that this agent holds.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Result, ensure};
+use fleetprof_shared::files::create_private_folder;
+use fleetprof_shared::messages::{Armed, Assignment};
+use fleetprof_shared::names::RecordingId;
+use fleetprof_shared::problem::Problem;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+
+use super::{Session, Settings};
+use crate::lock;
+use crate::spool::Spool;
+
+pub struct Sessions {
+    folder: PathBuf,
+    settings: Settings,
+    held: Mutex<BTreeMap<RecordingId, Arc<Session>>>,
+    /// Lets one request at a time add or remove a session, without blocking those that only look.
+    changing: Mutex<()>,
+    nudges: UnboundedSender<RecordingId>,
+}
+
+impl Sessions {
+    /// Picks up the spools that an earlier run left. Also returns the sessions' nudges.
+    pub fn open(
+        folder: PathBuf,
+        settings: Settings,
+    ) -> Result<(Self, UnboundedReceiver<RecordingId>)> {
+        create_private_folder(&folder)?;
+        let (nudges, nudged) = unbounded_channel();
+        let mut held = BTreeMap::new();
+        for entry in fs::read_dir(&folder)? {
+            let entry = entry?;
+            if let Some(Ok(id)) = entry.file_name().to_str().map(str::parse::<RecordingId>)
+                && let Some(session) =
+                    Session::recover(id.clone(), Spool::open(entry.path())?, nudges.clone())?
+            {
+                held.insert(id, Arc::new(session));
+            }
+        }
+        Ok((
+            Self { folder, settings, held: Mutex::new(held), changing: Mutex::default(), nudges },
+            nudged,
+        ))
+    }
+
+    pub fn arm(&self, id: RecordingId, assignment: &Assignment) -> Result<Armed> {
+        let _changing = lock(&self.changing);
+        if let Ok(session) = self.get(&id) {
+            return Ok(session.armed.clone());
+        }
+        ensure!(assignment.may_begin, "its agent no longer has this recording");
+        ensure!(
+            self.settings.allow_launch,
+            Problem::usage("its agent does not run commands; restart it with --allow-launch")
+        );
+        let folder = self.folder.join(id.as_str());
+        let spool = Spool::open(folder.clone())?;
+        let session =
+            Session::arm(id.clone(), assignment, &self.settings, spool, self.nudges.clone())
+                .inspect_err(|_| drop(fs::remove_dir_all(&folder)))?;
+        tracing::info!(recording = %id, "armed");
+        lock(&self.held).insert(id, session.clone());
+        Ok(session.armed.clone())
+    }
+
+    pub fn release(&self, id: &RecordingId) {
+        let _changing = lock(&self.changing);
+        let session = lock(&self.held).remove(id);
+        if let Some(session) = session {
+            session.halt("it was released");
+            session.spool.delete();
+            tracing::info!(recording = %id, "released");
+        }
+    }
+
+    pub fn get(&self, id: &RecordingId) -> Result<Arc<Session>> {
+        let session = lock(&self.held).get(id).cloned();
+        session.ok_or_else(|| anyhow::anyhow!("its agent does not have recording {id}"))
+    }
+
+    pub fn ids(&self) -> Vec<RecordingId> {
+        lock(&self.held).keys().cloned().collect()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Session>> {
+        lock(&self.held).values().cloned().collect()
+    }
+}

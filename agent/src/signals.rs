@@ -1,0 +1,33 @@
+//! The signals that ask a fleetprof process to wind up.
+
+use std::future::poll_fn;
+use std::io;
+use std::task::Poll;
+
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+pub struct StopSignals(Vec<(i32, Signal)>);
+
+impl StopSignals {
+    /// From now on these signals no longer end the process by themselves.
+    pub fn install() -> io::Result<Self> {
+        let status = procfs::process::Process::myself().and_then(|me| me.status());
+        let under_nohup = status.is_ok_and(|status| status.sigign & (1 << (libc::SIGHUP - 1)) != 0);
+        let numbers =
+            [libc::SIGINT, libc::SIGTERM].into_iter().chain((!under_nohup).then_some(libc::SIGHUP));
+        let listen = |number| Ok((number, signal(SignalKind::from_raw(number))?));
+        numbers.map(listen).collect::<io::Result<_>>().map(Self)
+    }
+
+    /// The number of the next signal. Cancel-safe.
+    pub async fn next(&mut self) -> i32 {
+        poll_fn(|context| {
+            let mut signals = self.0.iter_mut();
+            let arrived = signals.find_map(|(number, signal)| {
+                signal.poll_recv(context).is_ready().then_some(*number)
+            });
+            arrived.map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+}

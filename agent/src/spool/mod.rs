@@ -1,0 +1,174 @@
+//! One recording's folder on the node: sealed batches until they are acknowledged, the command's
+//! output, and a note that the command has begun.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use anyhow::{Context, Result, ensure};
+use fleetprof_shared::batch::{BatchKey, verify};
+use fleetprof_shared::files::{create_private_folder, read_if_present};
+use fleetprof_shared::messages::{Armed, CommandState, OUTPUT_STREAMS, Pull, Pulled};
+use serde::{Deserialize, Serialize};
+
+use crate::lock;
+
+/// Days of samples for a small node. Past it, new batches are counted as lost.
+const CAPACITY: u64 = 1 << 30;
+
+/// About the most that one pull carries, of batches and of each output stream.
+const PULL_BYTES: usize = 1 << 20;
+
+const BEGUN: &str = "begun.json";
+
+/// Written before the command is let go, so that a restarted agent never runs it again.
+#[derive(Serialize, Deserialize)]
+pub struct Begun {
+    pub armed: Armed,
+    pub command: CommandState,
+}
+
+pub struct Spool {
+    folder: PathBuf,
+    sizes: Mutex<BTreeMap<BatchKey, u64>>,
+}
+
+impl Spool {
+    /// Takes in whatever batches the folder already has. One that was torn is left out.
+    pub fn open(folder: PathBuf) -> Result<Self> {
+        create_private_folder(&folder)?;
+        let mut sizes = BTreeMap::new();
+        for entry in fs::read_dir(&folder)? {
+            let path = entry?.path();
+            if let Some(key) = key_of(&path) {
+                let bytes = fs::read(&path)?;
+                if verify(&bytes).is_ok() {
+                    sizes.insert(key, bytes.len() as u64);
+                }
+            }
+        }
+        Ok(Self { folder, sizes: Mutex::new(sizes) })
+    }
+
+    fn path_of(&self, key: BatchKey) -> PathBuf {
+        self.folder.join(format!("{}-{}-{}.batch", key.incarnation, key.segment, key.sequence))
+    }
+
+    pub fn store(&self, key: BatchKey, bytes: &[u8]) -> Result<()> {
+        let held: u64 = lock(&self.sizes).values().sum();
+        ensure!(
+            held + bytes.len() as u64 <= CAPACITY,
+            "the spool is full, at {} MiB",
+            CAPACITY >> 20
+        );
+        let path = self.path_of(key);
+        fs::write(&path, bytes)
+            .inspect_err(|_| drop(fs::remove_file(&path)))
+            .with_context(|| format!("cannot write to the spool in {}", self.folder.display()))?;
+        lock(&self.sizes).insert(key, bytes.len() as u64);
+        Ok(())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        lock(&self.sizes).is_empty()
+    }
+
+    /// Deletes what the pull acknowledges, and adds what comes next to `pulled`.
+    pub fn serve(&self, pull: Pull, pulled: &mut Pulled) -> Result<()> {
+        let keys: Vec<BatchKey> = lock(&self.sizes).keys().copied().collect();
+        let mut bytes = 0;
+        for key in keys {
+            if Some(key) <= pull.acknowledged {
+                lock(&self.sizes).remove(&key);
+                let _ = fs::remove_file(self.path_of(key));
+            } else if bytes >= PULL_BYTES {
+                pulled.more_batches = true;
+                break;
+            } else if let Some(batch) = read_if_present(&self.path_of(key))? {
+                bytes += batch.len();
+                pulled.batches.push((key, batch));
+            }
+        }
+        for ((name, offset), output) in OUTPUT_STREAMS
+            .iter()
+            .zip(pull.output_offsets.into_iter().flatten())
+            .zip(&mut pulled.output)
+        {
+            // A command that shares the terminal has no output files.
+            if let Ok(mut file) = File::open(self.folder.join(name)) {
+                file.seek(SeekFrom::Start(offset))?;
+                pulled.more_output |=
+                    file.take(PULL_BYTES as u64).read_to_end(output)? == PULL_BYTES;
+            }
+        }
+        Ok(())
+    }
+
+    /// stdin, stdout and stderr for the command. They are files, not pipes, so that the command
+    /// neither waits for the agent nor dies with it.
+    pub fn command_streams(&self) -> Result<[File; 3]> {
+        let create = |name| File::options().create(true).append(true).open(self.folder.join(name));
+        Ok([File::open("/dev/null")?, create(OUTPUT_STREAMS[0])?, create(OUTPUT_STREAMS[1])?])
+    }
+
+    pub fn save_begun(&self, begun: &Begun) -> Result<()> {
+        let staged = self.folder.join("begun.new");
+        fs::write(&staged, serde_json::to_vec(begun)?)?;
+        Ok(fs::rename(staged, self.folder.join(BEGUN))?)
+    }
+
+    /// `None` if the command never began.
+    pub fn load_begun(&self) -> Result<Option<Begun>> {
+        // After a power cut the note may be empty, but it still shows that the command began.
+        let damaged = || Begun { armed: Armed::default(), command: CommandState::Unknown };
+        let note = read_if_present(&self.folder.join(BEGUN))?;
+        Ok(note.map(|bytes| serde_json::from_slice(&bytes).unwrap_or_else(|_| damaged())))
+    }
+
+    pub fn delete(&self) {
+        if let Err(error) = fs::remove_dir_all(&self.folder) {
+            tracing::warn!("cannot delete {}: {error}", self.folder.display());
+        }
+    }
+}
+
+fn key_of(path: &Path) -> Option<BatchKey> {
+    let mut numbers = path.file_name()?.to_str()?.strip_suffix(".batch")?.split('-');
+    let mut number = || numbers.next()?.parse().ok();
+    Some(BatchKey { incarnation: number()?, segment: number()?, sequence: number()? })
+}
+
+#[cfg(test)]
+mod tests {
+    use fleetprof_shared::batch::Batch;
+
+    use super::*;
+
+    fn key(sequence: u32) -> BatchKey {
+        BatchKey { incarnation: 1, segment: 0, sequence }
+    }
+
+    fn served(spool: &Spool, acknowledged: Option<BatchKey>) -> Vec<u32> {
+        let mut pulled = Pulled::default();
+        spool.serve(Pull { acknowledged, ..Pull::default() }, &mut pulled).unwrap();
+        pulled.batches.iter().map(|(key, _)| key.sequence).collect()
+    }
+
+    #[test]
+    fn a_batch_stays_until_acknowledged_even_across_a_restart() {
+        let folder = tempfile::tempdir().unwrap();
+        let spool = Spool::open(folder.path().into()).unwrap();
+        let bytes = Batch::default().encode().unwrap();
+        for sequence in [8, 9, 10] {
+            spool.store(key(sequence), &bytes).unwrap();
+        }
+        assert_eq!(served(&spool, None), [8, 9, 10]);
+        assert_eq!(served(&spool, None), [8, 9, 10]);
+        assert_eq!(served(&spool, Some(key(8))), [9, 10]);
+
+        fs::write(spool.path_of(key(11)), &bytes[..bytes.len() - 1]).unwrap();
+        assert_eq!(served(&Spool::open(folder.path().into()).unwrap(), None), [9, 10]);
+    }
+}

@@ -1,0 +1,109 @@
+//! One segment's dictionaries, and the batch that is being filled.
+
+use fleetprof_shared::batch::{
+    Batch, Caller, Frame, Pid, Sample, StackNode, StackStatus, Thread, Tid,
+};
+use rustc_hash::FxHashMap;
+
+use super::address_space::Place;
+use super::binaries::{Binaries, BinaryId};
+use super::processes::Process;
+
+#[derive(Default)]
+pub struct Interner {
+    batch: Batch,
+    events: FxHashMap<&'static str, u32>,
+    modules: FxHashMap<BinaryId, u32>,
+    frames: FxHashMap<Place, u32>,
+    nodes: FxHashMap<(Caller, Place), u32>,
+    threads: FxHashMap<Tid, (Thread, u32)>,
+    thread_count: u32,
+    /// The nodes of the last stack, outermost first. The next one usually shares most of them.
+    last_path: Vec<(Caller, Place, u32)>,
+}
+
+impl Interner {
+    pub fn event(&mut self, name: &'static str) -> u32 {
+        let next = self.events.len() as u32;
+        *self.events.entry(name).or_insert_with(|| {
+            self.batch.events.push(name.to_owned());
+            next
+        })
+    }
+
+    pub fn thread(&mut self, pid: Pid, tid: Tid, process: Option<&Process>) -> u32 {
+        let names =
+            (process.and_then(Process::name), process.and_then(|process| process.thread_name(tid)));
+        if let Some((known, id)) = self.threads.get(&tid)
+            && known.pid == pid
+            && (known.process.as_deref(), known.name.as_deref()) == names
+        {
+            return *id;
+        }
+        let thread = Thread {
+            pid,
+            tid,
+            process: names.0.map(str::to_owned),
+            name: names.1.map(str::to_owned),
+        };
+        self.batch.threads.push(thread.clone());
+        self.threads.insert(tid, (thread, self.thread_count));
+        self.thread_count += 1;
+        self.thread_count - 1
+    }
+
+    /// `places` run from the innermost frame outwards, and must not be empty.
+    pub fn stack(&mut self, places: &[Place], status: StackStatus, binaries: &mut Binaries) -> u32 {
+        let (mut caller, mut id) = (Caller::None(status), 0);
+        for (depth, &place) in places.iter().rev().enumerate() {
+            id = match self.last_path.get(depth) {
+                Some(&(last_caller, last_place, id))
+                    if (last_caller, last_place) == (caller, place) =>
+                {
+                    id
+                }
+                _ => {
+                    let id = self.node(caller, place, binaries);
+                    self.last_path.truncate(depth);
+                    self.last_path.push((caller, place, id));
+                    id
+                }
+            };
+            caller = Caller::Node(id);
+        }
+        id
+    }
+
+    fn node(&mut self, caller: Caller, place: Place, binaries: &mut Binaries) -> u32 {
+        let (next_node, next_frame, next_module) =
+            (self.nodes.len(), self.frames.len(), self.modules.len());
+        *self.nodes.entry((caller, place)).or_insert_with(|| {
+            let frame = *self.frames.entry(place).or_insert_with(|| {
+                let module = *self.modules.entry(place.binary).or_insert_with(|| {
+                    self.batch.modules.push(binaries.module(place.binary));
+                    next_module as u32
+                });
+                self.batch.frames.push(Frame { module, offset: place.offset });
+                next_frame as u32
+            });
+            self.batch.stacks.push(StackNode { caller, frame });
+            next_node as u32
+        })
+    }
+
+    pub fn add_sample(&mut self, sample: Sample) {
+        self.batch.samples.push(sample);
+    }
+
+    pub fn waiting_samples(&self) -> usize {
+        self.batch.samples.len()
+    }
+
+    pub fn entries(&self) -> usize {
+        self.nodes.len() + self.frames.len() + self.thread_count as usize
+    }
+
+    pub fn take_batch(&mut self) -> Batch {
+        std::mem::take(&mut self.batch)
+    }
+}

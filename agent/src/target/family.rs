@@ -1,0 +1,67 @@
+//! Ends a launched command and everything that it started.
+//!
+//! A process group will not do: on this machine the command shares the terminal's group, and
+//! elsewhere its children may have left their own.
+
+use std::time::{Duration, Instant};
+
+use fleetprof_shared::batch::Pid;
+use procfs::process::{Process, Stat, all_processes};
+use rustc_hash::FxHashMap;
+use rustix::process::{Signal, kill_process};
+
+/// The time between SIGTERM and SIGKILL.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// Processes by pid and start time, so that a reused pid is never signalled.
+#[derive(Clone, Debug)]
+pub struct Family(FxHashMap<i32, u64>);
+
+impl Family {
+    pub fn of(pids: impl Iterator<Item = Pid>) -> Self {
+        let started = |pid: Pid| Some((pid.0, Process::new(pid.0).ok()?.stat().ok()?.starttime));
+        Self(pids.filter_map(started).collect())
+    }
+
+    pub fn end(mut self) {
+        self.signal(Signal::TERM);
+        let deadline = Instant::now() + GRACE;
+        while Instant::now() < deadline && self.refresh() {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        self.signal(Signal::KILL);
+    }
+
+    fn signal(&mut self, signal: Signal) {
+        self.refresh();
+        for pid in self.0.keys().filter_map(|pid| rustix::process::Pid::from_raw(*pid)) {
+            // One that has just exited needs no signal.
+            let _ = kill_process(pid, signal);
+        }
+    }
+
+    /// Drops the dead and adopts new children. Returns whether any are left.
+    fn refresh(&mut self) -> bool {
+        if self.0.is_empty() {
+            return false;
+        }
+        let all =
+            all_processes().into_iter().flatten().filter_map(|process| process.ok()?.stat().ok());
+        // A zombie with other threads is a live process whose first thread has exited.
+        let alive: Vec<Stat> =
+            all.filter(|stat| stat.state != 'Z' || stat.num_threads > 1).collect();
+        let known = alive.iter().filter(|stat| self.0.get(&stat.pid) == Some(&stat.starttime));
+        self.0 = known.map(|stat| (stat.pid, stat.starttime)).collect();
+        loop {
+            let before = self.0.len();
+            for stat in &alive {
+                if self.0.contains_key(&stat.ppid) {
+                    self.0.insert(stat.pid, stat.starttime);
+                }
+            }
+            if self.0.len() == before {
+                return before > 0;
+            }
+        }
+    }
+}

@@ -1,0 +1,15 @@
+//! The result format, and everything that reads it.
+//!
+//! Analysis sees only the Parquet tables, so a user can reproduce in SQL whatever it shows.
+
+mod column;
+pub mod manifest;
+mod reader;
+pub mod render;
+pub mod report;
+pub mod tables;
+mod writer;
+
+pub use column::Text;
+pub use reader::ResultFolder;
+pub use writer::TableWriter;

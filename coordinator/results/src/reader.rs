@@ -1,0 +1,89 @@
+//! Opens a finished result.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use arrow_array::RecordBatch;
+use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+
+use crate::manifest::{Manifest, State};
+use crate::tables::Table;
+
+pub struct ResultFolder {
+    path: PathBuf,
+    pub manifest: Manifest,
+}
+
+impl ResultFolder {
+    pub fn open(path: &Path) -> Result<Self> {
+        let manifest = Manifest::read(path)?;
+        let (shown, id) = (path.display(), &manifest.recording);
+        match manifest.state {
+            State::Finished => Ok(Self { path: path.to_owned(), manifest }),
+            State::Cancelled => bail!("{shown} has no tables, because its recording was cancelled"),
+            State::Failed => {
+                bail!(
+                    "{shown} has no tables, because its recording failed: {}",
+                    manifest.error.unwrap_or_default()
+                )
+            }
+            _ => bail!(
+                "{shown} has no tables, because its recording has not finished; `fleetprof status {id}` \
+                 tells whether it is still running"
+            ),
+        }
+    }
+
+    /// A whole table, in memory.
+    pub fn rows<T: Table>(&self) -> Result<Vec<T>> {
+        read_table(&self.path)
+    }
+
+    /// Streams some columns of a table.
+    pub fn scan<T: Table>(
+        &self,
+        columns: &[&str],
+        visit: impl FnMut(&RecordBatch) -> Result<()>,
+    ) -> Result<()> {
+        scan(&self.path.join(T::NAME), Some(columns), visit)
+    }
+}
+
+pub(crate) fn read_table<T: Table>(result: &Path) -> Result<Vec<T>> {
+    let mut rows = Vec::new();
+    scan(&result.join(T::NAME), None, |batch| T::from_batch(batch).map(|more| rows.extend(more)))?;
+    Ok(rows)
+}
+
+fn scan(
+    folder: &Path,
+    columns: Option<&[&str]>,
+    mut visit: impl FnMut(&RecordBatch) -> Result<()>,
+) -> Result<()> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let mut files: Vec<_> =
+        entries.filter(|path| path.extension().is_some_and(|end| end == "parquet")).collect();
+    if files.is_empty() {
+        bail!(
+            "{} has no readable Parquet file; copy the whole result folder again",
+            folder.display()
+        );
+    }
+    files.sort();
+    for path in files {
+        let mut read = || -> Result<()> {
+            let mut builder =
+                ParquetRecordBatchReaderBuilder::try_new(File::open(&path)?)?.with_batch_size(8192);
+            if let Some(columns) = columns {
+                let mask =
+                    ProjectionMask::columns(builder.parquet_schema(), columns.iter().copied());
+                builder = builder.with_projection(mask);
+            }
+            builder.build()?.try_for_each(|batch| visit(&batch?))
+        };
+        read().with_context(|| format!("cannot read {}", path.display()))?;
+    }
+    Ok(())
+}

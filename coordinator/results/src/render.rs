@@ -1,0 +1,144 @@
+//! Tables, CSV and numbers for people.
+
+use std::borrow::Cow;
+use std::fmt::Write;
+
+use anyhow::Result;
+use comfy_table::{CellAlignment, presets};
+use serde::Serialize;
+use serde_json::Value;
+
+/// A profiled program chooses its own names, and must not be able to drive a terminal with them.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    let is_unsafe =
+        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    if !text.contains(is_unsafe) {
+        return text.into();
+    }
+    let escape =
+        |c: char| if is_unsafe(c) { c.escape_default().to_string() } else { c.to_string() };
+    text.chars().map(escape).collect()
+}
+
+/// Aligned columns. A heading that begins with `>` puts its column to the right.
+pub fn table(headings: &[impl AsRef<str>], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let mut table = comfy_table::Table::new();
+    table.load_preset(presets::NOTHING);
+    table.set_header(
+        headings.iter().map(|heading| printable(heading.as_ref().trim_start_matches('>'))),
+    );
+    for row in rows {
+        table.add_row(row.iter().map(|cell| printable(cell)));
+    }
+    for (column, heading) in table.column_iter_mut().zip(headings) {
+        column.set_padding((0, 2));
+        if heading.as_ref().starts_with('>') {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    table.trim_fmt() + "\n"
+}
+
+pub fn json(value: &impl Serialize) -> Result<String> {
+    Ok(serde_json::to_string_pretty(value)? + "\n")
+}
+
+/// The named fields of each row. A list or map is written as JSON.
+pub fn csv(columns: &[&str], rows: impl IntoIterator<Item = impl Serialize>) -> Result<String> {
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    writer.write_record(columns)?;
+    for row in rows {
+        let row = serde_json::to_value(row)?;
+        writer.write_record(columns.iter().map(|column| match &row[column] {
+            Value::Null => String::new(),
+            Value::String(text) => text.clone(),
+            other => other.to_string(),
+        }))?;
+    }
+    Ok(String::from_utf8(writer.into_inner()?)?)
+}
+
+/// Three or four digits in the unit that suits: `68µs`, `1.50s`, `2h05m00s`.
+pub fn duration(ns: i64) -> String {
+    let (sign, ns) = (if ns < 0 { "-" } else { "" }, ns.unsigned_abs());
+    let seconds = (ns + 500_000_000) / 1_000_000_000;
+    match ns {
+        0 => "0s".to_owned(),
+        1..999_500 => format!("{sign}{:.0}µs", ns as f64 / 1e3),
+        999_500..9_950_000 => format!("{sign}{:.1}ms", ns as f64 / 1e6),
+        9_950_000..999_500_000 => format!("{sign}{:.0}ms", ns as f64 / 1e6),
+        999_500_000..59_995_000_000 => format!("{sign}{:.2}s", ns as f64 / 1e9),
+        _ if seconds < 3600 => format!("{sign}{}m{:02}s", seconds / 60, seconds % 60),
+        _ => format!("{sign}{}h{:02}m{:02}s", seconds / 3600, seconds / 60 % 60, seconds % 60),
+    }
+}
+
+/// `1 node`, `12,345 samples`.
+pub fn counted(count: impl Into<i128>, noun: &str) -> String {
+    let count = count.into();
+    format!("{} {noun}{}", grouped(count), if count == 1 { "" } else { "s" })
+}
+
+pub fn grouped(count: impl Into<i128>) -> String {
+    let digits = count.into().to_string();
+    let mut text = String::new();
+    for (place, digit) in digits.chars().enumerate() {
+        if text.ends_with(|c: char| c.is_ascii_digit()) && (digits.len() - place).is_multiple_of(3)
+        {
+            text.push(',');
+        }
+        text.push(digit);
+    }
+    text
+}
+
+/// The first few items, and how many more there are.
+pub fn abridged(items: &[impl AsRef<str>], most: usize) -> String {
+    let mut text = items.iter().take(most).map(AsRef::as_ref).collect::<Vec<_>>().join(", ");
+    if items.len() > most {
+        let _ = write!(text, " and {} more", items.len() - most);
+    }
+    text
+}
+
+/// One line for each distinct message, after the nodes that it is about.
+pub fn by_message<'a>(notes: impl IntoIterator<Item = (&'a str, String)>) -> Vec<String> {
+    let mut groups: Vec<(String, Vec<&str>)> = Vec::new();
+    for (node, message) in notes {
+        match groups.iter_mut().find(|(known, _)| *known == message) {
+            Some((_, nodes)) => nodes.push(node),
+            None => groups.push((message, vec![node])),
+        }
+    }
+    groups
+        .iter()
+        .map(|(message, nodes)| {
+            printable(&format!("{}: {message}", abridged(nodes, 4))).into_owned()
+        })
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_cannot_drive_the_terminal_or_break_a_row() {
+        let name = "a\x1b[2J\n,\"b\"";
+        assert_eq!(table(&["name"], [vec![name.to_owned()]]), "name\na\\u{1b}[2J\\n,\"b\"\n");
+        let row = serde_json::json!({ "name": name });
+        assert_eq!(csv(&["name"], [row]).unwrap(), "name\n\"a\x1b[2J\n,\"\"b\"\"\"\n");
+    }
+
+    #[test]
+    fn numbers_read_well() {
+        let shown =
+            [68_400, 999_999, 250_000_000, 1_500_000_000, 59_999_000_000, -7_500_000_000_000]
+                .map(duration);
+        assert_eq!(shown, ["68µs", "1.0ms", "250ms", "1.50s", "1m00s", "-2h05m00s"]);
+        assert_eq!(
+            [counted(1, "node"), counted(1_234_567, "sample")],
+            ["1 node", "1,234,567 samples"]
+        );
+    }
+}

@@ -1,0 +1,163 @@
+//! The tables of format 1. Each also has a leading `recording` column. `docs/results.md` says what
+//! each column means.
+//!
+//! Columns may be added, but never renamed, retyped or removed.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use arrow_array::{ArrayRef, RecordBatch};
+use serde::Serialize;
+
+use crate::column::{Column, Text};
+
+pub trait Table: Sized {
+    const NAME: &str;
+
+    /// Each column's name, values, and whether it may hold nulls.
+    fn to_columns(rows: &[Self]) -> Vec<(&'static str, ArrayRef, bool)>;
+
+    /// A column that the file is too old to have reads as its default.
+    fn from_batch(batch: &RecordBatch) -> Result<Vec<Self>>;
+}
+
+macro_rules! tables {
+    ($($name:literal => $row:ident { $($column:ident: $type:ty,)* })*) => {
+        pub const NAMES: &[&str] = &[$($name),*];
+
+        $(
+            #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+            pub struct $row {
+                $(pub $column: $type,)*
+            }
+
+            impl Table for $row {
+                const NAME: &str = $name;
+
+                fn to_columns(rows: &[Self]) -> Vec<(&'static str, ArrayRef, bool)> {
+                    vec![$((
+                        stringify!($column),
+                        <$type>::build(rows.iter().map(|row| &row.$column)),
+                        <$type>::NULLABLE,
+                    )),*]
+                }
+
+                fn from_batch(batch: &RecordBatch) -> Result<Vec<Self>> {
+                    let mut rows = vec![Self::default(); batch.num_rows()];
+                    $(if let Some(array) = batch.column_by_name(stringify!($column)) {
+                        for (index, row) in rows.iter_mut().enumerate() {
+                            row.$column = Column::read(array, index)
+                                .context(concat!("its ", stringify!($column), " column has the wrong type"))?;
+                        }
+                    })*
+                    Ok(rows)
+                }
+            }
+        )*
+    };
+}
+
+tables! {
+    "recordings" => RecordingRow {
+        schedule: Option<Text>,
+        start_ns: i64,
+        end_ns: i64,
+        state: Text,
+        covered_node_ns: i64,
+    }
+    "samples" => SampleRow {
+        node: Text,
+        time_ns: i64,
+        pid: i64,
+        tid: i64,
+        cpu: i64,
+        process: Option<Text>,
+        thread: Option<Text>,
+        rank: Option<i64>,
+        container: Option<Text>,
+        pod: Option<Text>,
+        event: Text,
+        weight: i64,
+        stack_id: i64,
+        function: Text,
+        module: Text,
+    }
+    "stacks" => StackRow {
+        stack_id: i64,
+        functions: Vec<Text>,
+        frame_ids: Vec<i64>,
+        status: Text,
+    }
+    "frames" => FrameRow {
+        frame_id: i64,
+        function: Text,
+        module: Text,
+        build_id: Option<Text>,
+        file_offset: i64,
+        file: Option<Text>,
+        line: Option<i64>,
+        inlined: bool,
+    }
+    "nodes" => NodeRow {
+        node: Text,
+        node_index: i64,
+        status: Text,
+        reason: Option<Text>,
+        host: Option<Text>,
+        labels: BTreeMap<String, String>,
+        cpu_model: Option<Text>,
+        cpus: Option<i64>,
+        kernel: Option<Text>,
+        kernel_visible: Option<bool>,
+        frequency_hz: Option<i64>,
+        clock_offset_ns: Option<i64>,
+        clock_error_ns: Option<i64>,
+        covered_ns: i64,
+        samples: i64,
+        lost_samples: i64,
+        lost_sideband: i64,
+        throttles: i64,
+        truncated_samples: i64,
+        broken_samples: i64,
+        unnamed_samples: i64,
+        wire_bytes: i64,
+        agent_cpu_ns: i64,
+        exit_code: Option<i64>,
+        warnings: Vec<Text>,
+    }
+    "windows" => WindowRow {
+        node: Text,
+        rank: Option<i64>,
+        start_ns: i64,
+        end_ns: i64,
+        gated: bool,
+    }
+    "counters" => CounterRow {
+        node: Text,
+        rank: Option<i64>,
+        event: Text,
+        start_ns: i64,
+        end_ns: i64,
+        value: i64,
+        enabled_ns: i64,
+        running_ns: i64,
+    }
+    "calls" => CallRow {
+        node: Text,
+        rank: Option<i64>,
+        function: Text,
+        module: Text,
+        start_ns: i64,
+        end_ns: i64,
+        calls: i64,
+    }
+    "regions" => RegionRow {
+        node: Option<Text>,
+        pid: Option<i64>,
+        tid: Option<i64>,
+        kind: Text,
+        name: Text,
+        start_ns: i64,
+        end_ns: i64,
+    }
+}

@@ -1,0 +1,85 @@
+//! `fetch`.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use fleetprof_agent::StopSignals;
+use fleetprof_results::manifest::State;
+use fleetprof_shared::names::RecordingId;
+use fleetprof_shared::problem::Problem;
+
+use super::args::FetchArgs;
+use super::locate::{Located, Place, locate};
+use super::output::say;
+use super::progress::Progress;
+use crate::client::Client;
+use crate::local::result_folder::ClaimedFolder;
+use crate::server::{files_of, require_finished};
+
+pub async fn run(args: FetchArgs) -> Result<()> {
+    let mut signals = StopSignals::install()?;
+    let mut folder = ClaimedFolder::claim(args.result_dir.as_deref())?;
+    tokio::select! {
+        outcome = fetch(&args, &folder.path) => outcome?,
+        _ = signals.next() => bail!("interrupted; the recording is not affected"),
+    }
+    folder.set_kept(true);
+    if !args.quiet {
+        say(format!("Result: {}", folder.path.display()));
+    }
+    Ok(())
+}
+
+async fn fetch(args: &FetchArgs, to: &Path) -> Result<()> {
+    let Located { id, place } = locate(Some(&args.recording), &args.ticket).await?;
+    let (mut client, nearby) = match place {
+        Place::Standing(client) => (client, None),
+        Place::Embedded(client, result) => (client, Some(result)),
+        Place::Ended(result, manifest) => {
+            return require_finished(&manifest).map_err(Into::into).and_then(|()| copy(&result, to));
+        }
+    };
+    let work = async {
+        if wait_until_over(&mut client, &id, Progress::new(args.quiet, false)).await?
+            == State::Cancelled
+        {
+            bail!(Problem::usage(format!("recording {id} was cancelled, so it has no result")));
+        }
+        match nearby {
+            Some(result) => copy(&result, to),
+            None => client.copy_result(&id, to, &[]).await.map(drop),
+        }
+    };
+    let outcome = work.await;
+    client.close().await;
+    outcome
+}
+
+/// Returns finished or cancelled. A recording that failed is an error.
+pub async fn wait_until_over(
+    client: &mut Client,
+    id: &RecordingId,
+    mut progress: Progress,
+) -> Result<State> {
+    let mut seen = None;
+    loop {
+        let overview = client.watch(id, seen).await?;
+        progress.show(&overview);
+        match overview.failure {
+            Some(failure) => bail!("recording {id} failed: {failure}"),
+            None if overview.state.is_over() => return Ok(overview.state),
+            None => seen = Some(overview.state),
+        }
+    }
+}
+
+fn copy(from: &Path, to: &Path) -> Result<()> {
+    for file in files_of(from)? {
+        let target = to.join(&file.path);
+        let copied = fs::create_dir_all(target.parent().unwrap_or(to))
+            .and_then(|()| fs::copy(from.join(&file.path), &target));
+        copied.with_context(|| format!("cannot copy {} to {}", file.path, to.display()))?;
+    }
+    Ok(())
+}

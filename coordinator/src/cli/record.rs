@@ -1,0 +1,212 @@
+//! `record`: an ordinary client, of a standing coordinator or of one that it starts for itself.
+
+use anyhow::Result;
+use fleetprof_agent::StopSignals;
+use fleetprof_results::ResultFolder;
+use fleetprof_results::manifest::{MANIFEST, State};
+use fleetprof_results::render::counted;
+use fleetprof_results::report::Report;
+use fleetprof_shared::names::RecordingId;
+use fleetprof_shared::plan::When;
+use fleetprof_shared::ticket::Role;
+
+use super::detach;
+use super::output::{emit, say};
+use super::progress::{Progress, describe_timeline};
+use super::record_args::RecordArgs;
+use crate::api::{Control, Created, Order, Overview, Receipts, Request, ResultFile};
+use crate::client::Client;
+use crate::local::Embedded;
+use crate::local::result_folder::ClaimedFolder;
+
+const SUMMARY_FUNCTIONS: usize = 10;
+
+pub async fn run(args: RecordArgs) -> Result<u8> {
+    let order = args.to_order()?;
+    let signals = StopSignals::install()?;
+    let standing = args.standing_ticket();
+    let stays_on_coordinator = standing.is_some() && args.detach;
+    let mut folder = (!stays_on_coordinator)
+        .then(|| ClaimedFolder::claim(args.result_dir.as_deref()))
+        .transpose()?;
+    if args.detached {
+        rustix::process::setsid()?;
+    }
+    let mut embedded = None;
+    let client = match (&standing, &folder) {
+        (None, Some(folder)) => {
+            let started =
+                Embedded::start(&order.id, &folder.path, args.local_nodes, !args.detached).await?;
+            Client::connect(embedded.insert(started).ticket(Role::Operator)?).await?
+        }
+        (ticket, _) => Client::open(&ticket.clone().unwrap_or_default()).await?,
+    };
+
+    let progress = Progress::new(args.quiet, embedded.is_some());
+    let mut run = Run {
+        id: order.id.clone(),
+        client,
+        embedded,
+        signals,
+        progress,
+        copied: Vec::new(),
+        is_kept: false,
+    };
+    let outcome = run.record(order, &args, folder.as_ref()).await;
+    run.client.close().await;
+    if let Some(embedded) = run.embedded {
+        embedded.finish(run.is_kept).await;
+    }
+    folder.iter_mut().for_each(|folder| folder.set_kept(run.is_kept));
+    outcome
+}
+
+struct Run {
+    id: RecordingId,
+    client: Client,
+    embedded: Option<Embedded>,
+    signals: StopSignals,
+    progress: Progress,
+    /// What has been fetched from a standing coordinator.
+    copied: Vec<ResultFile>,
+    /// Whether the result folder holds anything worth leaving.
+    is_kept: bool,
+}
+
+impl Run {
+    async fn record(
+        &mut self,
+        order: Order,
+        args: &RecordArgs,
+        folder: Option<&ClaimedFolder>,
+    ) -> Result<u8> {
+        let created: Created = tokio::select! {
+            created = self.client.call(Request::Create(Box::new(order))) => created?,
+            signal = self.signals.next() => {
+                let _ = self.send(Control::Cancel).await;
+                return Ok(128 + signal as u8);
+            }
+        };
+        let place =
+            folder.map(|folder| format!(", into {}", folder.path.display())).unwrap_or_default();
+        let nodes = counted(created.nodes as u64, "node");
+        self.progress.note(format!(
+            "Recording {} on {nodes}{place}\n{}",
+            self.id,
+            describe_timeline(&created)
+        ));
+        created.warnings.iter().for_each(|warning| say(format!("warning: {warning}")));
+
+        match (&mut self.embedded, folder) {
+            (Some(embedded), _) => {
+                self.is_kept = true;
+                embedded.announce()?;
+            }
+            // With its manifest, the folder can stand for the recording in other commands.
+            (None, Some(folder)) => self.client.copy_file(&self.id, MANIFEST, &folder.path).await?,
+            (None, None) => {}
+        }
+        if args.detach {
+            emit(&format!("{}\n", self.id))?;
+        }
+        if args.detached {
+            detach::let_parent_go()?;
+        }
+        match folder {
+            Some(folder) => self.follow(folder, args.quiet || args.detached).await,
+            None => Ok(0),
+        }
+    }
+
+    /// Until the result is written and the commands have ended.
+    async fn follow(&mut self, folder: &ClaimedFolder, quiet: bool) -> Result<u8> {
+        let (mut seen, mut interrupted_by, mut has_killed) = (None::<State>, None, false);
+        let (overview, status) = loop {
+            let overview = tokio::select! {
+                overview = self.client.watch(&self.id, seen) => overview?,
+                signal = self.signals.next() => {
+                    // The first signal ends the recording, the next the command, and the next us.
+                    let status = 128 + signal as u8;
+                    if has_killed {
+                        return Ok(status);
+                    }
+                    has_killed = interrupted_by.replace(status).is_some() || seen.is_some_and(State::is_over);
+                    self.send(if has_killed { Control::Kill } else { Control::Stop }).await?;
+                    continue;
+                }
+            };
+            for name in self.embedded.iter_mut().flat_map(Embedded::reap) {
+                say(format!(
+                    "warning: the agent for {name} has died; its command is no longer profiled"
+                ));
+            }
+            self.progress.show(&overview);
+            if overview.state.is_over() && !seen.is_some_and(State::is_over) {
+                self.conclude(&overview, folder, quiet).await?;
+            }
+            seen = Some(overview.state);
+            if let Some(status) = overview.exit_status {
+                break (overview, status);
+            }
+        };
+        if let Some(failure) = overview.failure {
+            return Err(failure.into());
+        }
+        if overview.state == State::Finished {
+            // Commands that outlived the recording have added their output and exit codes.
+            self.copy(folder).await?;
+        }
+        // A command that a signal made us end, or never begin, did not succeed.
+        let cut_short = has_killed || overview.state == State::Cancelled;
+        Ok(interrupted_by.filter(|_| cut_short && status == 0).unwrap_or(status))
+    }
+
+    async fn conclude(
+        &mut self,
+        overview: &Overview,
+        folder: &ClaimedFolder,
+        quiet: bool,
+    ) -> Result<()> {
+        match overview.state {
+            State::Finished => {
+                self.copy(folder).await?;
+                self.is_kept = true;
+                let result = ResultFolder::open(&folder.path)?;
+                if quiet {
+                    Report::shortfalls(&result)?
+                        .iter()
+                        .for_each(|line| say(format!("warning: {line}")));
+                } else {
+                    say(format!(
+                        "\n{}\nResult: {}",
+                        Report::of(&result)?.to_text(SUMMARY_FUNCTIONS),
+                        folder.path.display()
+                    ));
+                }
+            }
+            State::Cancelled => {
+                self.is_kept = false;
+                say(format!("Recording {} was cancelled, and there is no result.", self.id));
+            }
+            _ => {}
+        }
+        if overview.commands_running > 0 {
+            let nodes = counted(overview.commands_running as u64, "node");
+            self.progress.note(format!(
+                "Waiting for the command, which is still running on {nodes}; Ctrl-C ends it."
+            ));
+        }
+        Ok(())
+    }
+
+    async fn copy(&mut self, folder: &ClaimedFolder) -> Result<()> {
+        if self.embedded.is_none() {
+            self.copied = self.client.copy_result(&self.id, &folder.path, &self.copied).await?;
+        }
+        Ok(())
+    }
+
+    async fn send(&self, control: Control) -> Result<Receipts> {
+        self.client.call(Request::Control(self.id.clone(), control, When::Now)).await
+    }
+}

@@ -1,0 +1,232 @@
+//! Durations, times, sizes and addresses, as people type them.
+
+use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::time::Duration;
+
+use fleetprof_shared::plan::When;
+use fleetprof_shared::time::FleetTime;
+use jiff::civil::{DateTime, Time};
+use jiff::{Timestamp, Zoned};
+
+const YEAR: Duration = Duration::from_secs(366 * 86_400);
+const DURATION_FORMS: &str = "write a duration such as 90s, 1.5s, 500ms, 1h30m or 1:30:00";
+
+/// Splits `1.5s30ms` into 1.5 and `s30ms`.
+fn leading_number(text: &str) -> Option<(f64, &str)> {
+    let end = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
+    Some((text[..end].parse().ok()?, text[end..].trim_start()))
+}
+
+fn plain_number(text: &str) -> Option<f64> {
+    leading_number(text).filter(|(_, rest)| rest.is_empty()).map(|(number, _)| number)
+}
+
+fn seconds_in_units(mut text: &str) -> Option<f64> {
+    let mut seconds = 0.0;
+    loop {
+        let (count, rest) = leading_number(text)?;
+        let (unit, rest) =
+            rest.split_at(rest.find(|c: char| !c.is_alphabetic()).unwrap_or(rest.len()));
+        seconds += count
+            * match unit.to_lowercase().as_str() {
+                "us" | "µs" => 1e-6,
+                "ms" => 1e-3,
+                "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
+                "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
+                "h" | "hr" | "hour" | "hours" => 3_600.0,
+                "d" | "day" | "days" => 86_400.0,
+                _ => return None,
+            };
+        text = rest.trim_start();
+        if text.is_empty() {
+            return Some(seconds);
+        }
+    }
+}
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let text = text.trim();
+    let parts: Option<Vec<f64>> = text.split(':').map(plain_number).collect();
+    let seconds = match parts.as_deref() {
+        Some(&[seconds]) => seconds,
+        Some(&[big, small]) => {
+            return Err(format!(
+                "that could be {big}m{small}s or {big}h{small}m; write one of those"
+            ));
+        }
+        Some(&[hours, minutes, seconds]) if minutes < 60.0 && seconds < 60.0 => {
+            hours * 3_600.0 + minutes * 60.0 + seconds
+        }
+        _ => seconds_in_units(text).ok_or(DURATION_FORMS)?,
+    };
+    if seconds > YEAR.as_secs_f64() {
+        return Err("that is more than a year; check its unit".into());
+    }
+    Ok(Duration::from_nanos((seconds * 1e9).round() as u64))
+}
+
+pub fn positive_duration(text: &str) -> Result<Duration, String> {
+    Some(duration(text)?)
+        .filter(|duration| !duration.is_zero())
+        .ok_or_else(|| "it must be more than zero".into())
+}
+
+/// perf's `--delay` and older VTune's `-resume-after` count milliseconds.
+pub fn resume_delay(text: &str) -> Result<Duration, String> {
+    match plain_number(text.trim()) {
+        Some(number) if number >= 1000.0 => Err(format!(
+            "that could be {number} seconds, or {number} milliseconds as in perf and older VTune; \
+             write {number}s or {number}ms"
+        )),
+        _ => duration(text),
+    }
+}
+
+pub fn window(text: &str) -> Result<(Duration, Option<Duration>), String> {
+    let edges = text.split_once("..").filter(|(from, to)| !from.is_empty() || !to.is_empty());
+    let (from, to) = edges
+        .filter(|(_, to)| !to.starts_with('.'))
+        .ok_or("write a window as FROM..TO, such as 10s..20s")?;
+    let edge = |text: &str| (!text.trim().is_empty()).then(|| duration(text)).transpose();
+    let (from, to) = (edge(from)?.unwrap_or_default(), edge(to)?);
+    if to.is_some_and(|to| to <= from) {
+        return Err(
+            "a window must end after it begins; both count from the start, as in 10s..20s".into()
+        );
+    }
+    Ok((from, to))
+}
+
+pub fn time(text: &str) -> Result<FleetTime, String> {
+    time_after(text.trim(), &Zoned::now())
+}
+
+fn time_after(text: &str, now: &Zoned) -> Result<FleetTime, String> {
+    let zone = now.time_zone().clone();
+    let local = |time: DateTime| time.to_zoned(zone.clone()).ok().map(|zoned| zoned.timestamp());
+    let is_time_of_day =
+        text.contains(':') && text.chars().all(|c| c.is_ascii_digit() || matches!(c, ':' | '.'));
+    let instant = if is_time_of_day {
+        let padded = if text.find(':') == Some(1) { format!("0{text}") } else { text.to_owned() };
+        padded.parse::<Time>().ok().and_then(|time| {
+            let today =
+                local(now.date().to_datetime(time)).filter(|today| *today > now.timestamp());
+            today.or_else(|| local(now.date().tomorrow().ok()?.to_datetime(time)))
+        })
+    } else {
+        text.parse::<Timestamp>()
+            .ok()
+            .or_else(|| local(text.parse().ok().filter(|_| text.contains(':'))?))
+    };
+    let instant = instant.ok_or("write a time as RFC 3339, such as 2030-01-31T14:30:00Z, or as 14:30 for the next such local time")?;
+    i64::try_from(instant.as_nanosecond())
+        .map(FleetTime)
+        .map_err(|_| "that is centuries away; check the year".into())
+}
+
+pub fn when(at: Option<FleetTime>, after: Option<Duration>) -> When {
+    at.map(When::At).or(after.map(When::In)).unwrap_or(When::Now)
+}
+
+pub fn stack_size(text: &str) -> Result<u32, String> {
+    let forms = "write a size with its unit, such as 32KiB or 8192B";
+    let (count, unit) = leading_number(text.trim()).ok_or(forms)?;
+    let bytes = count
+        * match unit.to_lowercase().as_str() {
+            "b" => 1.0,
+            "k" | "kb" | "kib" => 1024.0,
+            "m" | "mb" | "mib" => 1024.0 * 1024.0,
+            _ => return Err(forms.into()),
+        };
+    if !(256.0..=65_536.0).contains(&bytes) {
+        return Err("the kernel copies from 256B to 64KiB of a stack".into());
+    }
+    // The kernel wants a multiple of 8 that fits in 16 bits.
+    Ok((bytes as u32).next_multiple_of(8).min(65_528))
+}
+
+pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
+    let whole = if text.starts_with(':') { format!("0.0.0.0{text}") } else { text.to_owned() };
+    let found = whole.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
+    found.ok_or_else(|| "write an address of this machine and a port, such as 0.0.0.0:7411".into())
+}
+
+/// The host, bracketed if it is IPv6, and the port if one is given.
+pub fn advertised_address(text: &str) -> Result<(String, Option<u16>), String> {
+    if let Ok(address) = text.trim_matches(['[', ']']).parse::<Ipv6Addr>() {
+        return Ok((format!("[{address}]"), None));
+    }
+    let (host, port) =
+        text.rsplit_once(':').map_or((text, None), |(host, port)| (host, Some(port.parse().ok())));
+    if host.is_empty() || host == "0.0.0.0" || host.contains(['/', ' ']) || port == Some(None) {
+        return Err("write the HOST or HOST:PORT at which agents can reach this machine".into());
+    }
+    Ok((host.to_owned(), port.flatten()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations() {
+        let good = [
+            ("90s", 90_000),
+            ("1.5s", 1_500),
+            ("500ms", 500),
+            ("1h30m", 5_400_000),
+            ("1:30:00", 5_400_000),
+            ("2", 2_000),
+            (" 1 min 5 s", 65_000),
+        ];
+        for (text, millis) in good {
+            assert_eq!(duration(text), Ok(Duration::from_millis(millis)), "{text}");
+        }
+        for text in
+            ["", "s", "-1s", "1h30", "1e3", "1,5s", "5x", "inf", "0:61:00", "1.2.3s", "400d"]
+        {
+            assert!(duration(text).is_err(), "{text}");
+        }
+        assert!(duration("1:30").unwrap_err().contains("1m30s or 1h30m"));
+    }
+
+    #[test]
+    fn a_large_bare_delay_is_refused_with_both_readings() {
+        assert!(resume_delay("5000").unwrap_err().contains("5000s or 5000ms"));
+        assert_eq!(resume_delay("999"), Ok(Duration::from_secs(999)));
+        assert_eq!(resume_delay("5000ms"), Ok(Duration::from_secs(5)));
+    }
+
+    #[test]
+    fn windows() {
+        let seconds = Duration::from_secs_f64;
+        assert_eq!(window("0.5..1.5s"), Ok((seconds(0.5), Some(seconds(1.5)))));
+        assert_eq!(window("1m.."), Ok((seconds(60.0), None)));
+        assert!(["..", "5s", "2..1", "1-2", "1...5"].into_iter().all(|text| window(text).is_err()));
+    }
+
+    #[test]
+    fn a_time_of_day_is_the_next_one_even_across_a_change_of_clocks() {
+        let zone = jiff::tz::TimeZone::posix("CET-1CEST,M3.5.0,M10.5.0/3").unwrap();
+        let now = "2027-03-27T12:00:00+01:00".parse::<Timestamp>().unwrap().to_zoned(zone);
+        let hours_away = |text| {
+            time_after(text, &now)
+                .map(|time| (time.0 - now.timestamp().as_nanosecond() as i64) as f64 / 3.6e12)
+        };
+        assert_eq!(hours_away("14:30"), Ok(2.5));
+        assert_eq!(hours_away("9:00"), Ok(20.0));
+        assert_eq!(hours_away("2027-03-27 13:00"), Ok(1.0));
+        assert_eq!(hours_away("2027-03-27T13:00:00Z"), Ok(2.0));
+        assert!(
+            ["25:00", "1430", "noon", "2027-03-28", "9999-01-01T00:00:00Z"]
+                .into_iter()
+                .all(|text| hours_away(text).is_err())
+        );
+    }
+
+    #[test]
+    fn sizes_need_their_unit() {
+        assert_eq!(["16KiB", "1001B", "64k"].map(stack_size), [Ok(16_384), Ok(1_008), Ok(65_528)]);
+        assert!(["16", "1MiB", "8B"].into_iter().all(|text| stack_size(text).is_err()));
+    }
+}

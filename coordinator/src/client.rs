@@ -1,0 +1,120 @@
+//! An operator's connection to a coordinator, embedded or standing.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use fleetprof_results::manifest::State;
+use fleetprof_shared::names::RecordingId;
+use fleetprof_shared::net::{Dialled, Identity, call, dial, open_call};
+use fleetprof_shared::problem::Problem;
+use fleetprof_shared::ticket::{Role, Ticket};
+use serde::de::DeserializeOwned;
+use tokio::io::AsyncWriteExt;
+use tokio::time::{Duration, Instant, sleep};
+
+use crate::api::{Overview, Request, ResultFile};
+
+/// How long a wait for a recording outlasts its coordinator's absence.
+const RECONNECT_FOR: Duration = Duration::from_secs(120);
+
+pub struct Client {
+    ticket: Ticket,
+    /// Read again on reconnecting, since a restarted coordinator may have another port.
+    ticket_path: Option<PathBuf>,
+    dialled: Dialled,
+}
+
+impl Client {
+    pub async fn connect(ticket: Ticket) -> Result<Self> {
+        let dialled = dial(&ticket, &Identity::generate()?, None).await?;
+        Ok(Self { ticket, ticket_path: None, dialled })
+    }
+
+    pub async fn open(ticket_path: &Path) -> Result<Self> {
+        let client = Self::connect(Ticket::read(ticket_path, Role::Operator)?).await?;
+        Ok(Self { ticket_path: Some(ticket_path.to_owned()), ..client })
+    }
+
+    pub async fn call<T: DeserializeOwned>(&self, request: Request) -> Result<T> {
+        call(&self.dialled.connection, &request).await.map_err(|error| {
+            match error.is::<Problem>() {
+                true => error,
+                false => {
+                    error.context("lost the coordinator; check that it is running, and try again")
+                }
+            }
+        })
+    }
+
+    /// The recording as it is after its next change of state, or after a moment. Cancel-safe.
+    pub async fn watch(&mut self, id: &RecordingId, seen: Option<State>) -> Result<Overview> {
+        loop {
+            match self.call(Request::Watch(id.clone(), seen)).await {
+                Err(error) if !error.is::<Problem>() => self.reconnect().await.with_context(|| {
+                    format!("lost the coordinator; the recording may go on, so try `fleetprof fetch {id}` later")
+                })?,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn reconnect(&mut self) -> Result<()> {
+        tracing::warn!(
+            "lost the coordinator; dialling it again for up to {} s",
+            RECONNECT_FOR.as_secs()
+        );
+        let deadline = Instant::now() + RECONNECT_FOR;
+        loop {
+            sleep(Duration::from_millis(250)).await;
+            let attempt = match &self.ticket_path {
+                Some(path) => Self::open(path).await,
+                None => Self::connect(self.ticket.clone()).await,
+            };
+            if attempt.is_ok() || Instant::now() > deadline {
+                return attempt.map(|client| *self = client);
+            }
+        }
+    }
+
+    /// Copies the result's files, other than those that are as they were in `already`.
+    pub async fn copy_result(
+        &self,
+        id: &RecordingId,
+        to: &Path,
+        already: &[ResultFile],
+    ) -> Result<Vec<ResultFile>> {
+        let files: Vec<ResultFile> = self.call(Request::Files(id.clone())).await?;
+        for file in files.iter().filter(|file| !already.contains(file)) {
+            self.copy_file(id, &file.path, to).await?;
+        }
+        Ok(files)
+    }
+
+    pub async fn copy_file(&self, id: &RecordingId, path: &str, result: &Path) -> Result<()> {
+        ensure!(
+            ResultFile::is_part_of_result(path),
+            "the coordinator offered {path:?}, which is no part of a result"
+        );
+        let (staged, target) = (result.join("raw/copy.staged"), result.join(path));
+        let copy = async {
+            let request = Request::File(id.clone(), path.to_owned());
+            let (length, _, mut incoming) =
+                open_call::<u64>(&self.dialled.connection, &request).await?;
+            let mut file = tokio::io::BufWriter::with_capacity(
+                1 << 20,
+                tokio::fs::File::create(&staged).await?,
+            );
+            ensure!(tokio::io::copy(&mut incoming, &mut file).await? == length, "it was cut short");
+            file.flush().await?;
+            tokio::fs::create_dir_all(target.parent().unwrap_or(result)).await?;
+            Ok(tokio::fs::rename(&staged, &target).await?)
+        };
+        copy.await.with_context(|| {
+            format!("cannot copy {}; try `fleetprof fetch {id}`", target.display())
+        })
+    }
+
+    pub async fn close(&self) {
+        self.dialled.close().await;
+    }
+}

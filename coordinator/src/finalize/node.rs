@@ -1,0 +1,246 @@
+//! One node's data: onto fleet time, cut to the windows, and accounted for.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
+
+use anyhow::Result;
+use fleetprof_results::Text;
+use fleetprof_results::render::duration;
+use fleetprof_results::tables::{NodeRow, SampleRow, WindowRow};
+use fleetprof_shared::batch::{Account, Batch, BatchKey, Loss, StackStatus, TIME_ROUNDING};
+use fleetprof_shared::clock::ClockMap;
+use fleetprof_shared::messages::{Armed, CommandState};
+use fleetprof_shared::time::{FleetTime, NodeTime, Span, clip, nanos, push_merged};
+
+use super::replay::Streams;
+use super::segment::Segment;
+use crate::raw_log::{NodeRecord, Outcome, SelectedNode};
+
+/// A record that reached its ring very late may be this much older than its batch.
+const STRAGGLERS: Duration = Duration::from_secs(10);
+
+pub struct NodeTrack {
+    /// The counts so far. The rest is filled in by [`Self::row`].
+    row: NodeRow,
+    armed: Option<Armed>,
+    outcome: Outcome,
+    clock: Option<ClockMap>,
+    /// Batches that end after the last knot, so that their fleet times could still change.
+    waiting: VecDeque<(BatchKey, Batch)>,
+    segment: Segment,
+    windows: Vec<Span<FleetTime>>,
+    clock_error: Option<Duration>,
+    damage: Option<String>,
+    warnings: BTreeSet<Text>,
+}
+
+impl NodeTrack {
+    pub fn new((index, node): (usize, SelectedNode)) -> Self {
+        let text = |text: String| (!text.is_empty()).then(|| text.into());
+        Self {
+            row: NodeRow {
+                node: node.name.as_str().into(),
+                node_index: index as i64,
+                host: text(node.facts.host),
+                labels: node.labels,
+                cpu_model: text(node.facts.cpu_model),
+                cpus: Some(node.facts.cpus.into()),
+                kernel: text(node.facts.kernel),
+                ..NodeRow::default()
+            },
+            armed: None,
+            outcome: Outcome::default(),
+            clock: None,
+            waiting: VecDeque::new(),
+            segment: Segment::default(),
+            windows: Vec::new(),
+            clock_error: None,
+            damage: None,
+            warnings: BTreeSet::new(),
+        }
+    }
+
+    pub fn take(&mut self, record: NodeRecord) {
+        match record {
+            NodeRecord::Armed(armed) => {
+                self.clock.take_if(|_| {
+                    self.armed.as_ref().is_some_and(|before| before.boot_id != armed.boot_id)
+                });
+                self.armed = Some(armed);
+            }
+            NodeRecord::Knot(knot) => {
+                self.clock.get_or_insert_with(|| ClockMap::new(knot)).push(knot)
+            }
+            NodeRecord::Outcome(outcome) => self.outcome = outcome,
+            NodeRecord::Batch { key, bytes } => {
+                self.row.wire_bytes += bytes.len() as i64;
+                match Batch::decode(&bytes) {
+                    Ok(batch) => self.waiting.push_back((key, batch)),
+                    Err(error) => drop(self.damage.get_or_insert(format!("{error:#}"))),
+                }
+            }
+        }
+    }
+
+    /// Writes the batches whose times are final, or at the end of the log all of them.
+    pub fn write_batches(
+        &mut self,
+        at_end: bool,
+        planned: &[Span<FleetTime>],
+        streams: &mut Streams,
+    ) -> Result<()> {
+        let Some(mut clock) = self.clock.take() else { return Ok(()) };
+        let frozen = clock.last().node;
+        while let Some((key, batch)) =
+            self.waiting.pop_front_if(|(_, batch)| at_end || batch.account.until <= frozen)
+        {
+            self.count_losses(&batch.account);
+            match self.segment.extend(key, &batch, &mut streams.stacks) {
+                Ok(()) => {
+                    self.cover(&batch.account.covered, &clock, planned);
+                    self.write_samples(&batch, &clock, streams)?;
+                }
+                Err(error) => {
+                    self.damage.get_or_insert(format!("{error:#}"));
+                    self.row.lost_samples += batch.samples.len() as i64;
+                }
+            }
+            clock.forget_before(batch.account.until - STRAGGLERS);
+        }
+        self.clock = Some(clock);
+        Ok(())
+    }
+
+    fn count_losses(&mut self, account: &Account) {
+        let add = |total: &mut i64, count: u64| *total = total.saturating_add_unsigned(count);
+        add(&mut self.row.agent_cpu_ns, account.agent_cpu_ns);
+        for &(loss, count) in &account.losses {
+            match loss {
+                Loss::Ring | Loss::Queue | Loss::Spool => add(&mut self.row.lost_samples, count),
+                Loss::Sideband => add(&mut self.row.lost_sideband, count),
+                Loss::Throttle => add(&mut self.row.throttles, count),
+            }
+        }
+    }
+
+    fn cover(&mut self, enabled: &[Span<NodeTime>], clock: &ClockMap, planned: &[Span<FleetTime>]) {
+        for span in enabled {
+            for window in
+                clip(planned, Span::new(clock.to_fleet(span.start), clock.to_fleet(span.end)))
+            {
+                push_merged(&mut self.windows, window);
+                self.clock_error =
+                    self.clock_error.max(Some(clock.error_over(*span) + TIME_ROUNDING));
+            }
+        }
+    }
+
+    fn write_samples(
+        &mut self,
+        batch: &Batch,
+        clock: &ClockMap,
+        streams: &mut Streams,
+    ) -> Result<()> {
+        // Rounding must not carry a sample past the span that its batch has reported.
+        let latest = batch.account.until - Duration::from_nanos(2);
+        for sample in &batch.samples {
+            let time = clock.to_fleet(sample.time.min(latest));
+            let window =
+                self.windows.get(self.windows.partition_point(|window| window.end <= time));
+            if !window.is_some_and(|window| window.contains(time)) {
+                continue;
+            }
+            let (thread, event, stack) = self.segment.resolve(sample);
+            let stack = streams.stacks.used(stack, &mut self.warnings)?;
+            self.row.samples += 1;
+            self.row.truncated_samples += i64::from(stack.status == StackStatus::Truncated);
+            self.row.broken_samples += i64::from(stack.status == StackStatus::Broken);
+            self.row.unnamed_samples += i64::from(stack.leaf_is_unnamed);
+            streams.samples.push(SampleRow {
+                node: self.row.node.clone(),
+                time_ns: time.0,
+                pid: thread.pid.0.into(),
+                tid: thread.tid.0.into(),
+                cpu: sample.cpu.into(),
+                process: thread.process.clone(),
+                thread: thread.name.clone(),
+                rank: None,
+                container: None,
+                pod: None,
+                event: event.clone(),
+                weight: sample.weight as i64,
+                stack_id: stack.id,
+                function: stack.function.clone(),
+                module: stack.module.clone(),
+            })?;
+        }
+        Ok(())
+    }
+
+    pub fn window_rows(&self) -> impl Iterator<Item = WindowRow> {
+        self.windows.iter().map(|window| WindowRow {
+            node: self.row.node.clone(),
+            start_ns: window.start.0,
+            end_ns: window.end.0,
+            ..WindowRow::default()
+        })
+    }
+
+    pub fn row(&self, planned: &[Span<FleetTime>]) -> NodeRow {
+        let knot = self.clock.as_ref().map(ClockMap::last);
+        let reason = self.shortfall(planned);
+        let agent_warnings =
+            self.armed.iter().flat_map(|armed| &armed.warnings).map(|text| text.as_str().into());
+        NodeRow {
+            status: match reason {
+                None => "complete".into(),
+                Some(_) if self.windows.is_empty() => "missing".into(),
+                Some(_) => "partial".into(),
+            },
+            reason: reason.map(Text::from),
+            kernel_visible: self.armed.as_ref().map(|armed| armed.kernel_visible),
+            frequency_hz: self.armed.as_ref().map(|armed| armed.frequency_hz.into()),
+            clock_offset_ns: knot.map(|knot| knot.wall_offset_ns()),
+            clock_error_ns: self.clock_error.map(nanos).or(knot.map(|knot| knot.error_ns)),
+            covered_ns: total_ns(&self.windows),
+            exit_code: self.outcome.exit_code().map(i64::from),
+            warnings: agent_warnings.chain(self.warnings.iter().cloned()).collect(),
+            ..self.row.clone()
+        }
+    }
+
+    /// Why the node lacks part of what was planned, if it does.
+    fn shortfall(&self, planned: &[Span<FleetTime>]) -> Option<String> {
+        let Outcome { command, all_stored, trouble, refusal } = &self.outcome;
+        let never_began = self.armed.is_none() || *command == CommandState::NeverRan;
+        if self.windows == planned && !never_began {
+            return None;
+        }
+        let cause = match refusal
+            .as_ref()
+            .map(|problem| &problem.message)
+            .or(trouble.as_ref())
+            .or(self.damage.as_ref())
+        {
+            Some(stated) => stated,
+            None if self.armed.is_none() => "it was offline",
+            None if never_began => "it did not hear of the start until the recording was over",
+            None if !all_stored => "it went offline before handing over its last samples",
+            None if self.windows.first().map(|w| w.start) > planned.first().map(|w| w.start) => {
+                "it started late"
+            }
+            None => "it heard of a resume late",
+        };
+        Some(match self.windows.is_empty() {
+            true => cause.to_owned(),
+            false => format!(
+                "lacks {}, because {cause}",
+                duration(total_ns(planned) - total_ns(&self.windows))
+            ),
+        })
+    }
+}
+
+fn total_ns(spans: &[Span<FleetTime>]) -> i64 {
+    spans.iter().map(|span| span.end.0 - span.start.0).sum()
+}

@@ -1,0 +1,84 @@
+//! The connection to one agent.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use fleetprof_shared::clock::{FleetClock, Observation, RoundTrip};
+use fleetprof_shared::messages::{AgentHello, AgentRequest};
+use fleetprof_shared::net::{call, open_call};
+use fleetprof_shared::time::NodeTime;
+use quinn::{Connection, RecvStream};
+use serde::de::DeserializeOwned;
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+
+/// A dead peer is noticed sooner. This is for one that is connected but stuck.
+const CALL_LIMIT: Duration = Duration::from_secs(60);
+
+/// Back to back: a probe after even a short silence finds both sides asleep, and is slower.
+const BURST: usize = 16;
+const BURST_LIMIT: Duration = Duration::from_millis(200);
+
+/// Bursts that overlap delay each other, so they take turns, but never wait long for one.
+static PROBING: Semaphore = Semaphore::const_new(1);
+const TURN_LIMIT: Duration = Duration::from_millis(20);
+
+#[derive(Clone)]
+pub struct NodeLink {
+    connection: Connection,
+    pub hello: Arc<AgentHello>,
+}
+
+impl PartialEq for NodeLink {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.hello, &other.hello)
+    }
+}
+
+impl NodeLink {
+    pub fn new(connection: Connection, hello: AgentHello) -> Self {
+        Self { connection, hello: Arc::new(hello) }
+    }
+
+    pub async fn call<T: DeserializeOwned>(&self, request: &AgentRequest) -> Result<T> {
+        timeout(CALL_LIMIT, call(&self.connection, request)).await?
+    }
+
+    /// For a request that is answered with a stream of bytes.
+    pub async fn download(&self, request: &AgentRequest) -> Result<RecvStream> {
+        let ((), _, incoming) = timeout(CALL_LIMIT, open_call(&self.connection, request)).await??;
+        Ok(incoming)
+    }
+
+    pub async fn probe(&self, clock: &FleetClock) -> Result<Observation> {
+        let _turn = timeout(TURN_LIMIT, PROBING.acquire()).await;
+        timeout(CALL_LIMIT, self.burst(clock)).await?
+    }
+
+    async fn burst(&self, clock: &FleetClock) -> Result<Observation> {
+        let (wall_shift_ns, mut outgoing, mut incoming) =
+            open_call(&self.connection, &AgentRequest::Probe).await?;
+        let (mut trips, deadline) = (Vec::with_capacity(BURST), clock.now() + BURST_LIMIT);
+        while trips.len() < BURST && (trips.len() < 2 || clock.now() < deadline) {
+            let (mut answer, sent) = ([0; 8], clock.now());
+            outgoing.write_all(&[0]).await?;
+            incoming.read_exact(&mut answer).await?;
+            trips.push(RoundTrip {
+                sent,
+                node: NodeTime(i64::from_le_bytes(answer)),
+                received: clock.now(),
+            });
+        }
+        Observation::from_burst(&trips, wall_shift_ns)
+            .context("the node's clock jumped while it was probed")
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.connection.close_reason().is_some()
+    }
+
+    pub fn close(&self, reason: &str) {
+        self.connection.close(0u32.into(), reason.as_bytes());
+    }
+}

@@ -1,0 +1,7 @@
+//! Recordings on this machine, with the coordinator inside `record`.
+
+mod embedded;
+pub mod nearby;
+pub mod result_folder;
+
+pub use embedded::Embedded;

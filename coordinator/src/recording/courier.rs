@@ -1,0 +1,102 @@
+//! Carries one call to a node over QUIC, and brings back its reply.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use fleetprof_shared::batch::{BatchKey, Module, modules_of};
+use fleetprof_shared::clock::FleetClock;
+use fleetprof_shared::messages::{AgentRequest, OUTPUT_STREAMS, Pull, Pulled};
+use fleetprof_shared::names::RecordingId;
+use fleetprof_shared::problem::Problem;
+
+use super::{Call, Reply};
+use crate::blocking;
+use crate::finalize::BinaryCache;
+use crate::fleet::NodeLink;
+
+pub struct Courier {
+    pub id: RecordingId,
+    pub result: PathBuf,
+    pub clock: FleetClock,
+    pub cache: Arc<BinaryCache>,
+}
+
+impl Courier {
+    /// An error is the coordinator's own, and ends the recording. The node's are replies.
+    pub async fn carry(&self, link: &NodeLink, call: Call) -> Result<Reply> {
+        let id = self.id.clone();
+        let reply = match call {
+            Call::Arm(assignment) => {
+                link.call(&AgentRequest::Arm(id, assignment)).await.map(Reply::Armed)
+            }
+            Call::Probe => link.probe(&self.clock).await.map(Reply::Probed),
+            Call::Pull { acknowledged, keep } => {
+                self.pull(link, acknowledged, keep).await?.map(Reply::Pulled)
+            }
+            Call::Release => link.call(&AgentRequest::Release(id)).await.map(|()| Reply::Released),
+        };
+        Ok(reply.unwrap_or_else(|error| match error.downcast::<Problem>() {
+            Ok(problem) => Reply::Refused(problem),
+            Err(error) => {
+                tracing::debug!(node = %link.hello.name, "a call failed: {error:#}");
+                Reply::Failed
+            }
+        }))
+    }
+
+    async fn pull(
+        &self,
+        link: &NodeLink,
+        acknowledged: Option<BatchKey>,
+        keep: bool,
+    ) -> Result<Result<Pulled>> {
+        let logs = OUTPUT_STREAMS
+            .map(|stream| self.result.join("logs").join(format!("{}.{stream}", link.hello.name)));
+        let measured = logs.clone();
+        let lengths =
+            blocking(move || Ok(measured.map(|path| path.metadata().map_or(0, |log| log.len()))))
+                .await?;
+        let request = AgentRequest::Pull(
+            self.id.clone(),
+            Pull { acknowledged, output_offsets: keep.then_some(lengths) },
+        );
+        let mut pulled: Pulled = match link.call(&request).await {
+            Ok(pulled) => pulled,
+            Err(error) => return Ok(Err(error)),
+        };
+        let output = std::mem::take(&mut pulled.output);
+        if output.iter().any(|bytes| !bytes.is_empty()) {
+            blocking(move || {
+                logs.iter().zip(output).try_for_each(|(path, bytes)| append(path, &bytes))
+            })
+            .await?;
+        }
+        // Binaries come before their batches are logged, so that finalization never waits for one.
+        // A batch that cannot be read is logged all the same, and finalization reports it.
+        let batches = pulled.batches.iter().filter(|_| keep);
+        for module in
+            batches.flat_map(|(_, bytes)| modules_of(bytes).unwrap_or_default()).collect::<Vec<_>>()
+        {
+            if let Module::Binary { content: Ok(content), path, .. } = module
+                && let Err(error) = self.cache.ensure(link, &self.id, content).await
+            {
+                if link.is_closed() {
+                    return Ok(Err(anyhow::anyhow!("{error:#}")));
+                }
+                tracing::warn!(node = %link.hello.name, "cannot fetch {path:?} for its names: {error:#}");
+            }
+        }
+        Ok(Ok(pulled))
+    }
+}
+
+fn append(path: &PathBuf, bytes: &[u8]) -> Result<()> {
+    let write = || {
+        fs::create_dir_all(path.parent().unwrap_or(path))?;
+        File::options().create(true).append(true).open(path)?.write_all(bytes)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}

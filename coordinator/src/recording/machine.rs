@@ -1,0 +1,217 @@
+//! The life of a recording: when it ends, and when its result is written.
+
+use std::time::Duration;
+
+use fleetprof_shared::plan::Plan;
+use fleetprof_shared::problem::Problem;
+use fleetprof_shared::steering::Steering;
+use fleetprof_shared::time::FleetTime;
+use fleetprof_shared::timeline::{Edit, Timeline};
+
+use super::member::{Member, Situation};
+use super::{Action, Event};
+use crate::raw_log::{Header, Record};
+
+/// The time between pulls, and so between clock knots. Past 250 nodes it grows with the fleet, to
+/// keep the coordinator's work per second level.
+const PACE: Duration = Duration::from_millis(500);
+const PACE_PER_NODE: Duration = Duration::from_millis(2);
+
+/// How much of the past a node is told, to allow for its clock error.
+const STEERING_HISTORY: Duration = Duration::from_secs(60);
+
+#[derive(Debug)]
+pub struct Recording {
+    pub(super) plan: Plan,
+    pub(super) created: FleetTime,
+    pub(super) members: Vec<Member>,
+    /// `None` while the nodes are being armed.
+    pub(super) timeline: Option<Timeline>,
+    /// Raised by every change that the nodes must hear of.
+    pub(super) revision: u64,
+    pub(super) cancel_at: Option<FleetTime>,
+    pub(super) cancelled: bool,
+    pub(super) failure: Option<Problem>,
+    /// A result was published, or the data discarded, at least once.
+    pub(super) has_wrapped_up: bool,
+    pub(super) wrapping_up: bool,
+    /// The log has something that the tables lack.
+    pub(super) tables_are_stale: bool,
+    actions: Vec<Action>,
+}
+
+impl Recording {
+    pub fn new(header: &Header, now: FleetTime) -> Self {
+        Self {
+            plan: header.plan.clone(),
+            created: header.created,
+            members: header.nodes.iter().map(|node| Member::new(node.name.clone(), now)).collect(),
+            timeline: None,
+            revision: 0,
+            cancel_at: None,
+            cancelled: false,
+            failure: None,
+            has_wrapped_up: false,
+            wrapping_up: false,
+            tables_are_stale: true,
+            actions: Vec::new(),
+        }
+    }
+
+    /// Takes in a record that is already in the log.
+    pub fn restore(&mut self, record: Record) {
+        match record {
+            Record::Started(timeline) => self.timeline = Some(timeline),
+            Record::Edited(edit) => {
+                self.timeline.iter_mut().for_each(|timeline| timeline.apply(edit))
+            }
+            Record::CancelAt(at) => {
+                self.cancel_at = Some(self.cancel_at.map_or(at, |known| known.min(at)))
+            }
+            Record::Node(node, record) => {
+                if let Some(member) = self.members.get_mut(node) {
+                    member.restore(record);
+                }
+            }
+            Record::Header(_) | Record::Marked { .. } => {}
+        }
+    }
+
+    /// Call after the last [`Self::restore`], saying whether the result had been finished.
+    pub fn resume(&mut self, now: FleetTime, was_finished: bool) {
+        (self.has_wrapped_up, self.tables_are_stale) = (was_finished, !was_finished);
+        for member in &mut self.members {
+            member.written_off = was_finished && !member.outcome.all_stored;
+        }
+        if self.timeline.is_none() {
+            self.fail(
+                now,
+                Problem::failure("the coordinator stopped before the recording had started"),
+            );
+        }
+    }
+
+    /// Handles an event of one node, in time that does not depend on the size of the fleet.
+    pub fn handle(&mut self, now: FleetTime, node: usize, event: Event) {
+        let situation = self.situation(now, &self.plan);
+        let records = self.members[node].handle(event, situation);
+        records.into_iter().for_each(|record| self.append(Record::Node(node, record)));
+        self.advance(now, node);
+    }
+
+    /// Acts on the passing of time and on the state of the fleet as a whole. Call it after each
+    /// run of events, and every few tens of milliseconds.
+    pub fn tick(&mut self, now: FleetTime) {
+        if self.timeline.is_none() && !self.is_discarding() {
+            self.try_to_start(now);
+        }
+        if self.cancel_at.is_some_and(|at| at <= now) && !self.has_wrapped_up && !self.wrapping_up {
+            self.cancelled = true;
+        }
+        if !self.has_ended(now) && self.commands_are_over(now) {
+            for member in &mut self.members {
+                member.written_off |= member.is_past_grace(now, self.plan.grace);
+            }
+            self.edit(Edit::End(now));
+        }
+        (0..self.members.len()).for_each(|node| self.advance(now, node));
+        if self.tables_are_stale
+            && !self.wrapping_up
+            && self.has_ended(now)
+            && !self.waits_for_nodes(now)
+        {
+            (self.tables_are_stale, self.wrapping_up) = (false, true);
+            self.actions.push(if self.is_discarding() { Action::Discard } else { Action::Publish });
+        }
+    }
+
+    pub fn wrapped_up(&mut self, outcome: Result<(), Problem>) {
+        (self.wrapping_up, self.has_wrapped_up) = (false, true);
+        self.failure = self.failure.take().or(outcome.err());
+    }
+
+    /// Ends the recording with no result. Commands that have begun are still waited for.
+    pub fn fail(&mut self, now: FleetTime, problem: Problem) {
+        self.failure.get_or_insert(problem);
+        if self.timeline.as_ref().is_some_and(|timeline| !timeline.has_ended(now)) {
+            self.edit(Edit::End(now));
+        }
+    }
+
+    pub fn take_actions(&mut self) -> Vec<Action> {
+        std::mem::take(&mut self.actions)
+    }
+
+    pub(super) fn append(&mut self, record: Record) {
+        if !self.is_discarding() {
+            self.tables_are_stale = true;
+            self.actions.push(Action::Append(record));
+        }
+    }
+
+    /// Changes this state and the log alike, so that a restart finds the same.
+    pub(super) fn commit(&mut self, record: Record) {
+        self.append(record.clone());
+        self.restore(record);
+        self.revision += 1;
+    }
+
+    pub(super) fn edit(&mut self, edit: Edit) {
+        self.commit(Record::Edited(edit));
+    }
+
+    pub(super) fn is_discarding(&self) -> bool {
+        self.cancelled || self.failure.is_some()
+    }
+
+    pub(super) fn has_ended(&self, now: FleetTime) -> bool {
+        self.timeline.as_ref().map_or(self.is_discarding(), |timeline| timeline.has_ended(now))
+    }
+
+    fn situation<'a>(&self, now: FleetTime, plan: &'a Plan) -> Situation<'a> {
+        Situation {
+            now,
+            plan,
+            pace: PACE.max(PACE_PER_NODE * self.members.len() as u32),
+            ended: self.has_ended(now),
+            discarding: self.is_discarding(),
+            called_off: self.timeline.is_none() && self.is_discarding(),
+        }
+    }
+
+    fn advance(&mut self, now: FleetTime, node: usize) {
+        let situation = self.situation(now, &self.plan);
+        let member = &mut self.members[node];
+        if let Some((timeline, knot)) = self.timeline.as_ref().zip(member.clock.last_knot())
+            && member.begin_steering(now, self.revision)
+        {
+            let steering = Steering {
+                timeline: timeline.from(now - STEERING_HISTORY),
+                knot,
+                kill: self.plan.kill,
+            };
+            self.actions.push(Action::Steer { node, revision: self.revision, steering });
+        }
+        self.actions.extend(member.next_call(node, situation).map(|call| Action::Call(node, call)));
+    }
+
+    fn commands_are_over(&self, now: FleetTime) -> bool {
+        let Some(timeline) = self.timeline.as_ref().filter(|timeline| timeline.start() < now)
+        else {
+            return false;
+        };
+        // With no word from any node and an end in sight, the nodes are trusted to get there.
+        let in_the_dark =
+            || self.members.iter().all(|member| !member.is_online() && !member.written_off);
+        let unfinished = || self.members.iter().filter(|member| member.may_have_command_running());
+        unfinished().all(|member| member.is_past_grace(now, self.plan.grace))
+            && !(timeline.end().is_some() && unfinished().next().is_some() && in_the_dark())
+    }
+
+    fn waits_for_nodes(&self, now: FleetTime) -> bool {
+        let end = self.timeline.as_ref().and_then(Timeline::end).unwrap_or(now);
+        let holds_up =
+            |member: &Member| member.holds_up_result(now, end, self.plan.grace, self.plan.kill);
+        !self.is_discarding() && self.members.iter().any(holds_up)
+    }
+}

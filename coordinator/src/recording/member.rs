@@ -1,0 +1,321 @@
+//! One node's part in a recording: arm, then probe and pull in turn, then release.
+
+use std::time::Duration;
+
+use fleetprof_shared::batch::BatchKey;
+use fleetprof_shared::clock::ClockFit;
+use fleetprof_shared::messages::{Armed, Assignment, CommandState, Pulled};
+use fleetprof_shared::names::NodeName;
+use fleetprof_shared::plan::Plan;
+use fleetprof_shared::time::FleetTime;
+
+use super::{Call, Event, Reply};
+use crate::raw_log::{NodeRecord, Outcome};
+
+const RETRY: Duration = Duration::from_millis(250);
+
+/// Fresh steering keeps a node's margins small, and tells it that it is not abandoned.
+const RESTEER: Duration = Duration::from_secs(10);
+
+/// A node that is connected but hands over nothing gets at least this long after the end.
+const STALLED_AFTER: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Step {
+    Arm,
+    Probe,
+    Pull,
+    Release,
+    Rest,
+}
+
+/// What a member needs to know of the recording as a whole.
+#[derive(Clone, Copy)]
+pub(super) struct Situation<'a> {
+    pub now: FleetTime,
+    pub plan: &'a Plan,
+    /// The time between pulls.
+    pub pace: Duration,
+    pub ended: bool,
+    /// The data is unwanted, and nodes are followed only for their commands.
+    pub discarding: bool,
+    /// It ended without ever starting.
+    pub called_off: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Member {
+    pub name: NodeName,
+    pub armed: Option<Armed>,
+    pub outcome: Outcome,
+    pub clock: ClockFit,
+    pub round_trip: Duration,
+    pub samples: u64,
+    pub lost_samples: u64,
+    /// The newest revision of the timeline that it has, and when it got it.
+    pub heard: Option<(u64, FleetTime)>,
+    pub written_off: bool,
+    stored: Option<BatchKey>,
+    /// The boot that is connected, while one is.
+    connected_boot: Option<String>,
+    /// When it went offline, or last handed over a batch.
+    quiet_since: FleetTime,
+    step: Step,
+    due: FleetTime,
+    calling: bool,
+    reconnected: bool,
+    /// The agent has more, or has said that something changed.
+    pull_again: bool,
+    output_is_stored: bool,
+    steering: bool,
+    steer_due: FleetTime,
+    steered_revision: u64,
+}
+
+impl Member {
+    pub fn new(name: NodeName, now: FleetTime) -> Self {
+        Self {
+            name,
+            armed: None,
+            outcome: Outcome::default(),
+            clock: ClockFit::default(),
+            round_trip: Duration::ZERO,
+            samples: 0,
+            lost_samples: 0,
+            heard: None,
+            written_off: false,
+            stored: None,
+            connected_boot: None,
+            quiet_since: now,
+            step: Step::Arm,
+            due: now,
+            calling: false,
+            reconnected: false,
+            pull_again: false,
+            output_is_stored: false,
+            steering: false,
+            steer_due: now,
+            steered_revision: 0,
+        }
+    }
+
+    pub fn restore(&mut self, record: NodeRecord) {
+        match record {
+            NodeRecord::Armed(armed) => self.armed = Some(armed),
+            NodeRecord::Knot(knot) => self.clock = ClockFit::after(knot),
+            NodeRecord::Batch { key, .. } => self.stored = Some(key),
+            NodeRecord::Outcome(outcome) => self.outcome = outcome,
+        }
+    }
+
+    pub fn is_online(&self) -> bool {
+        self.connected_boot.is_some()
+    }
+
+    /// It was armed, and has not refused since.
+    pub fn takes_part(&self) -> bool {
+        self.armed.is_some() && self.outcome.refusal.is_none()
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.is_online() && self.takes_part() && self.clock.last_knot().is_some()
+    }
+
+    pub fn may_have_command_running(&self) -> bool {
+        self.takes_part() && !self.outcome.command.is_over()
+    }
+
+    fn has_nothing_left(&self) -> bool {
+        self.outcome.all_stored && self.outcome.command.is_over()
+    }
+
+    pub fn is_past_grace(&self, now: FleetTime, grace: Duration) -> bool {
+        !self.is_online() && (self.written_off || now >= self.quiet_since + grace)
+    }
+
+    /// Whether a result whose recording ended at `end` should still wait for this node.
+    pub fn holds_up_result(
+        &self,
+        now: FleetTime,
+        end: FleetTime,
+        grace: Duration,
+        kill: bool,
+    ) -> bool {
+        let owes = !self.outcome.all_stored || (kill && !self.outcome.command.is_over());
+        if !self.is_online() {
+            return self.takes_part() && owes && !self.written_off && now < end + grace;
+        }
+        // The probe after the last pull closes the clock map.
+        let busy = owes || self.step == Step::Probe;
+        let deadline = self.quiet_since.max(end) + grace.max(STALLED_AFTER);
+        self.takes_part() && busy && (now < deadline || (self.calling && self.step == Step::Pull))
+    }
+
+    /// Whether the recording should stay alive for this node.
+    pub fn has_business(&self, now: FleetTime, grace: Duration) -> bool {
+        match self.is_online() {
+            true => self.step != Step::Rest || self.reconnected,
+            false => self.may_have_command_running() && !self.is_past_grace(now, grace),
+        }
+    }
+
+    /// Returns what must go in the log.
+    pub fn handle(&mut self, event: Event, situation: Situation<'_>) -> Vec<NodeRecord> {
+        let now = situation.now;
+        match event {
+            Event::Online { boot_id } => {
+                (self.connected_boot, self.quiet_since) = (Some(boot_id), now);
+                (self.reconnected, self.written_off) = (true, false);
+            }
+            Event::Offline | Event::Gone => {
+                if self.connected_boot.take().is_some() {
+                    self.quiet_since = now;
+                }
+                self.written_off |= matches!(event, Event::Gone);
+            }
+            Event::Nudged => self.pull_again = true,
+            Event::Steered { revision, heard_at } => {
+                self.steering = false;
+                self.steer_due = now + if heard_at.is_some() { RESTEER } else { RETRY };
+                if let Some((at, knot)) = heard_at.zip(self.clock.last_knot())
+                    && self.heard.is_none_or(|(known, _)| known < revision)
+                {
+                    self.heard = Some((revision, knot.to_fleet(at)));
+                }
+            }
+            Event::Replied(reply) => {
+                self.calling = false;
+                let before = self.outcome.clone();
+                let mut records = self.take_reply(reply, situation);
+                records.extend(
+                    (self.outcome != before).then(|| NodeRecord::Outcome(self.outcome.clone())),
+                );
+                return records;
+            }
+        }
+        Vec::new()
+    }
+
+    fn take_reply(&mut self, reply: Reply, situation: Situation<'_>) -> Vec<NodeRecord> {
+        let mut records = Vec::new();
+        match reply {
+            Reply::Armed(armed) => {
+                // A node that rebooted before its command began is armed afresh, on a new clock.
+                if self.armed.as_ref().is_some_and(|before| before.boot_id != armed.boot_id) {
+                    self.clock = ClockFit::default();
+                }
+                if self.armed.as_ref() != Some(&armed) {
+                    records.push(NodeRecord::Armed(self.armed.insert(armed).clone()));
+                }
+                (self.pull_again, self.steer_due) = (situation.ended, situation.now);
+                self.probe_next(situation);
+            }
+            Reply::Refused(problem) => {
+                self.outcome.refusal = (!self.has_nothing_left()).then_some(problem);
+                self.step = Step::Rest;
+            }
+            Reply::Probed(seen) => {
+                self.round_trip = seen.fastest_trip;
+                records.extend(self.clock.observe(seen).map(NodeRecord::Knot));
+                self.pull_next(situation);
+            }
+            Reply::Pulled(pulled) => records = self.take_pull(pulled, situation),
+            Reply::Released => self.step = Step::Rest,
+            // Pulling must not wait on a clock that cannot be probed, once it has one knot.
+            Reply::Failed if self.step == Step::Probe && self.clock.last_knot().is_some() => {
+                self.pull_next(situation)
+            }
+            Reply::Failed => self.due = situation.now + RETRY,
+        }
+        records
+    }
+
+    fn take_pull(&mut self, pulled: Pulled, situation: Situation<'_>) -> Vec<NodeRecord> {
+        let mut records = Vec::new();
+        for (key, bytes) in pulled.batches {
+            if self.stored < Some(key) {
+                (self.stored, self.quiet_since) = (Some(key), situation.now);
+                records.push(NodeRecord::Batch { key, bytes });
+            }
+        }
+        let progress = pulled.progress;
+        self.samples = self.samples.max(progress.samples);
+        self.lost_samples = self.lost_samples.max(progress.lost_samples);
+        self.pull_again |= pulled.more_batches || pulled.more_output;
+        self.output_is_stored = progress.command.is_over() && !pulled.more_output;
+        self.outcome.command = progress.command;
+        if self.outcome.all_stored {
+            self.pull_next(situation);
+        } else {
+            self.outcome.trouble = self.outcome.trouble.take().or(progress.trouble);
+            self.outcome.all_stored = progress.drained && !pulled.more_batches;
+            self.probe_next(situation);
+        }
+        records
+    }
+
+    fn probe_next(&mut self, situation: Situation<'_>) {
+        // After a reboot the node's clock is not the one that stamped its samples.
+        if self.armed.as_ref().map(|armed| &armed.boot_id) == self.connected_boot.as_ref() {
+            (self.step, self.due) = (Step::Probe, situation.now);
+        } else {
+            self.pull_next(situation);
+        }
+    }
+
+    fn pull_next(&mut self, situation: Situation<'_>) {
+        (self.step, self.due) = match self.has_nothing_left() && self.output_is_stored {
+            true => (Step::Release, situation.now),
+            false => (Step::Pull, situation.now + situation.pace),
+        };
+    }
+
+    pub fn next_call(&mut self, index: usize, situation: Situation<'_>) -> Option<Call> {
+        if self.calling || !self.is_online() {
+            return None;
+        }
+        if std::mem::take(&mut self.reconnected) {
+            let is_done =
+                self.outcome.refusal.is_some() || matches!(self.step, Step::Release | Step::Rest);
+            (self.step, self.due) =
+                (if is_done { Step::Release } else { Step::Arm }, situation.now);
+        }
+        let missed_it = situation.ended && self.armed.is_none();
+        if self.step != Step::Rest && (missed_it || situation.called_off) {
+            self.step = Step::Release;
+        }
+        let is_urgent = self.step == Step::Pull && std::mem::take(&mut self.pull_again);
+        if situation.now < self.due && !is_urgent {
+            return None;
+        }
+        let call = match self.step {
+            Step::Arm => Call::Arm(Assignment {
+                target: situation.plan.target.clone(),
+                sampling: situation.plan.sampling,
+                node_index: index as u32,
+                may_begin: !situation.ended && self.outcome.command == CommandState::Held,
+            }),
+            Step::Probe => Call::Probe,
+            Step::Pull => Call::Pull { acknowledged: self.stored, keep: !situation.discarding },
+            Step::Release => Call::Release,
+            Step::Rest => return None,
+        };
+        self.calling = true;
+        Some(call)
+    }
+
+    /// Whether an edit of the timeline would reach it now.
+    pub fn is_steerable(&self) -> bool {
+        self.is_ready() && !self.reconnected && matches!(self.step, Step::Probe | Step::Pull)
+    }
+
+    /// Whether to send `revision` now. If so, it counts as in flight.
+    pub fn begin_steering(&mut self, now: FleetTime, revision: u64) -> bool {
+        let wanted = self.steered_revision < revision || now >= self.steer_due;
+        let begins = wanted && !self.steering && self.is_steerable();
+        if begins {
+            (self.steering, self.steered_revision) = (true, revision);
+        }
+        begins
+    }
+}

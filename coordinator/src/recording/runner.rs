@@ -1,0 +1,312 @@
+//! Runs a [`Recording`] against real clocks, links and disks.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::Result;
+use fleetprof_results::manifest::{FORMAT, Manifest, State};
+use fleetprof_shared::messages::AgentRequest;
+use fleetprof_shared::names::{NodeName, RecordingId};
+use fleetprof_shared::problem::Problem;
+use fleetprof_shared::time::FleetTime;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::courier::Courier;
+use super::{Action, Call, Event, Recording, Reply};
+use crate::finalize::{BinaryCache, Finalizer};
+use crate::fleet::{Fleet, NodeLink, Presence};
+use crate::raw_log::{Header, LogReader, LogWriter, Record, raw_folder};
+use crate::{blocking, lock};
+
+const TICK: Duration = Duration::from_millis(25);
+
+/// A tick looks at every node, so in a large fleet events share one.
+const TICK_GAP_PER_NODE: Duration = Duration::from_micros(2);
+
+pub struct Runner {
+    courier: Courier,
+    indices: HashMap<NodeName, usize>,
+    /// The lock is never held across I/O, and orders the machine's actions.
+    live: Mutex<Live>,
+    log: LogWriter,
+    finalizer: Finalizer,
+    /// As last written.
+    manifest: tokio::sync::Mutex<Manifest>,
+    wants_tick: Notify,
+    ticked: Notify,
+}
+
+struct Live {
+    machine: Recording,
+    links: Vec<Option<NodeLink>>,
+}
+
+impl Runner {
+    /// Begins a result folder. Blocks on the disk.
+    pub fn create(
+        result: PathBuf,
+        header: Header,
+        command_line: Vec<String>,
+        cache: Arc<BinaryCache>,
+    ) -> Result<Self> {
+        let log = LogWriter::create(&result)?;
+        let manifest = Manifest {
+            format: FORMAT,
+            recording: header.id.to_string(),
+            fleetprof_version: env!("CARGO_PKG_VERSION").into(),
+            command_line,
+            plan: serde_json::to_value(&header.plan)?,
+            state: State::Scheduled,
+            error: None,
+            nodes: header.nodes.len(),
+            created_ns: header.created.0,
+            start_ns: None,
+            end_ns: None,
+            exit_status: None,
+        };
+        manifest.write(&result)?;
+        log.append(Record::Header(Box::new(header.clone())));
+        let machine = Recording::new(&header, header.clock.now());
+        Self::assemble(result, header, machine, log, manifest, cache)
+    }
+
+    /// Carries on from a result folder's raw log. Blocks on the disk.
+    pub fn reopen(result: PathBuf, cache: Arc<BinaryCache>) -> Result<Self> {
+        let manifest = Manifest::read(&result)?;
+        let mut reader = LogReader::open(&result)?;
+        let mut header = reader.header()?;
+        header.clock = header.clock.resumed();
+        let mut machine = Recording::new(&header, header.clock.now());
+        while let Some(record) = reader.next_before(u64::MAX)? {
+            machine.restore(record);
+        }
+        machine.resume(header.clock.now(), manifest.state == State::Finished);
+        let log = LogWriter::reopen(&result, reader.position())?;
+        Self::assemble(result, header, machine, log, manifest, cache)
+    }
+
+    fn assemble(
+        result: PathBuf,
+        header: Header,
+        machine: Recording,
+        log: LogWriter,
+        manifest: Manifest,
+        cache: Arc<BinaryCache>,
+    ) -> Result<Self> {
+        Ok(Self {
+            indices: header.nodes.iter().map(|node| node.name.clone()).zip(0..).collect(),
+            live: Mutex::new(Live { machine, links: vec![None; header.nodes.len()] }),
+            finalizer: Finalizer::start(result.clone(), cache.clone(), log.synced_length())?,
+            courier: Courier { id: header.id, result, clock: header.clock, cache },
+            log,
+            manifest: manifest.into(),
+            wants_tick: Notify::new(),
+            ticked: Notify::new(),
+        })
+    }
+
+    pub fn id(&self) -> &RecordingId {
+        &self.courier.id
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &NodeName> {
+        self.indices.keys()
+    }
+
+    pub fn links(&self) -> Vec<Option<NodeLink>> {
+        lock(&self.live).links.clone()
+    }
+
+    /// Runs until the recording has settled.
+    pub async fn run(self: &Arc<Self>) {
+        let mut saved_state = None;
+        loop {
+            let (state, settled) = self.drive(|live, now| {
+                live.machine.tick(now);
+                (live.machine.state(now), live.machine.is_settled(now))
+            });
+            self.ticked.notify_waiters();
+            if settled {
+                break;
+            }
+            if saved_state.replace(state).is_some_and(|saved| saved != state) && !state.is_over() {
+                let runner = self.clone();
+                tokio::spawn(async move { runner.save_manifest(false).await });
+            }
+            if self.indices.len() > 500 {
+                sleep(TICK_GAP_PER_NODE * self.indices.len() as u32).await;
+            }
+            let _ = tokio::time::timeout(TICK, self.wants_tick.notified()).await;
+        }
+        // A pull that was in flight at a cancel may have written output since.
+        let _ = self.discard_if_unwanted().await;
+        if let Err(error) = self.save_manifest(true).await {
+            tracing::warn!("{error:#}");
+        }
+    }
+
+    pub fn look<T>(&self, view: impl FnOnce(&Recording, FleetTime) -> T) -> T {
+        view(&lock(&self.live).machine, self.courier.clock.now())
+    }
+
+    /// Waits until `view` gives something, for no longer than `patience`.
+    pub async fn wait_for<T>(
+        &self,
+        patience: Duration,
+        view: impl Fn(&Recording, FleetTime) -> Option<T>,
+    ) -> Option<T> {
+        let deadline = Instant::now() + patience;
+        loop {
+            let ticked = self.ticked.notified();
+            if let Some(seen) = self.look(&view) {
+                return Some(seen);
+            }
+            timeout_at(deadline, ticked).await.ok()?;
+        }
+    }
+
+    pub fn change<T>(self: &Arc<Self>, change: impl FnOnce(&mut Recording, FleetTime) -> T) -> T {
+        self.wants_tick.notify_one();
+        self.drive(|live, now| change(&mut live.machine, now))
+    }
+
+    /// Resolves once everything decided so far is on disk.
+    pub async fn synced(&self) -> Result<(), Problem> {
+        self.log.sync().await.map(drop)
+    }
+
+    /// Call whenever the node's connection may have changed.
+    pub fn refresh_link(self: &Arc<Self>, name: &NodeName, fleet: &Fleet) {
+        let Some(&node) = self.indices.get(name) else { return };
+        self.wants_tick.notify_one();
+        self.drive(|live, now| {
+            let (event, link) = match fleet.presence(name) {
+                Presence::Online(link) if live.links[node].as_ref() == Some(&link) => return,
+                Presence::Online(link) => {
+                    (Event::Online { boot_id: link.hello.facts.boot_id.clone() }, Some(link))
+                }
+                Presence::Offline => (Event::Offline, None),
+                Presence::Unknown => (Event::Gone, None),
+            };
+            live.links[node] = link;
+            live.machine.handle(now, node, event);
+        });
+    }
+
+    pub fn nudge(self: &Arc<Self>, name: &NodeName) {
+        if let Some(&node) = self.indices.get(name) {
+            self.deliver(node, Event::Nudged);
+        }
+    }
+
+    fn deliver(self: &Arc<Self>, node: usize, event: Event) {
+        self.change(|machine, now| machine.handle(now, node, event));
+    }
+
+    /// Steps the machine, and sets going whatever it asks for.
+    fn drive<T>(self: &Arc<Self>, step: impl FnOnce(&mut Live, FleetTime) -> T) -> T {
+        let mut live = lock(&self.live);
+        let outcome = step(&mut live, self.courier.clock.now());
+        for action in live.machine.take_actions() {
+            let runner = self.clone();
+            match action {
+                Action::Append(record) => self.log.append(record),
+                Action::Call(node, call) => {
+                    drop(tokio::spawn(runner.call(node, live.links[node].clone(), call)))
+                }
+                Action::Steer { node, revision, steering } => {
+                    let (link, request) = (
+                        live.links[node].clone(),
+                        AgentRequest::Steer(self.id().clone(), steering),
+                    );
+                    tokio::spawn(async move {
+                        let heard_at = async { link?.call(&request).await.ok() }.await;
+                        runner.deliver(node, Event::Steered { revision, heard_at });
+                    });
+                }
+                Action::Publish => drop(tokio::spawn(runner.wrap_up(true))),
+                Action::Discard => drop(tokio::spawn(runner.wrap_up(false))),
+            }
+        }
+        outcome
+    }
+
+    async fn call(self: Arc<Self>, node: usize, link: Option<NodeLink>, call: Call) {
+        let carry = async {
+            let acknowledges = matches!(call, Call::Pull { .. } | Call::Release);
+            if acknowledges && self.look(|machine, _| machine.final_state() == State::Finished) {
+                self.synced().await?;
+            }
+            match link {
+                Some(link) => self.courier.carry(&link, call).await,
+                None => Ok(Reply::Failed),
+            }
+        };
+        let reply = carry.await.unwrap_or_else(|error| {
+            self.change(|machine, now| machine.fail(now, error.into()));
+            Reply::Failed
+        });
+        self.deliver(node, Event::Replied(reply));
+    }
+
+    async fn wrap_up(self: Arc<Self>, publish: bool) {
+        let work = async {
+            if publish {
+                self.synced().await?;
+                self.finalizer.publish().await?;
+            }
+            self.discard_if_unwanted().await?;
+            self.save_manifest(true).await
+        };
+        let outcome = work.await.map_err(Problem::from);
+        self.change(|machine, _| machine.wrapped_up(outcome));
+    }
+
+    /// A failed recording keeps its raw log, unless it never started.
+    async fn discard_if_unwanted(&self) -> Result<()> {
+        let (state, started) = self
+            .look(|machine, now| (machine.final_state(), machine.overview(now).start.is_some()));
+        if state == State::Cancelled || (state == State::Failed && !started) {
+            self.finalizer.stop().await;
+            let result = self.courier.result.clone();
+            blocking(move || {
+                [raw_folder(&result), result.join("logs")].iter().try_for_each(|data| remove(data))
+            })
+            .await?;
+        }
+        Ok(())
+    }
+
+    /// `is_over` is for when the tables are in place, which the machine hears only afterwards.
+    async fn save_manifest(&self, is_over: bool) -> Result<()> {
+        let mut saved = self.manifest.lock().await;
+        let (overview, final_state) =
+            self.look(|machine, now| (machine.overview(now), machine.final_state()));
+        let manifest = Manifest {
+            state: if is_over || saved.state.is_over() { final_state } else { overview.state },
+            error: overview.failure.map(|problem| problem.message),
+            start_ns: overview.start.map(|time| time.0),
+            end_ns: overview.end.map(|time| time.0),
+            exit_status: overview.exit_status,
+            ..saved.clone()
+        };
+        if manifest != *saved {
+            let (result, written) = (self.courier.result.clone(), manifest.clone());
+            blocking(move || written.write(&result)).await?;
+            *saved = manifest;
+        }
+        Ok(())
+    }
+}
+
+fn remove(folder: &Path) -> Result<()> {
+    match std::fs::remove_dir_all(folder) {
+        Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+            Err(anyhow::Error::new(error).context(format!("cannot delete {}", folder.display())))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,94 @@
+//! Fixing the start, which happens only once the nodes are armed.
+
+use std::time::Duration;
+
+use fleetprof_results::render::{by_message, duration};
+use fleetprof_shared::plan::When;
+use fleetprof_shared::problem::{Kind, Problem};
+use fleetprof_shared::time::FleetTime;
+
+use super::Recording;
+use super::member::Member;
+use crate::api::Created;
+use crate::raw_log::Record;
+
+/// Nodes that are connected but not ready by then are left to join late.
+const ARMING_LIMIT: Duration = Duration::from_secs(10);
+
+/// Events are enabled already, so the start needs only the time for a message to arrive.
+const START_LEAD: Duration = Duration::from_millis(25);
+
+impl Recording {
+    pub(super) fn try_to_start(&mut self, now: FleetTime) {
+        let is_arming = |member: &Member| {
+            member.is_online() && !member.is_ready() && member.outcome.refusal.is_none()
+        };
+        if now < self.created + ARMING_LIMIT && self.members.iter().any(is_arming) {
+            return;
+        }
+        let absent: Vec<_> = self.absent_members().collect();
+        if absent.len() == self.members.len() || (self.plan.require_all && !absent.is_empty()) {
+            let kind = absent
+                .iter()
+                .find_map(|member| member.outcome.refusal.as_ref())
+                .map_or(Kind::Failure, |p| p.kind);
+            let mut lines =
+                by_message(absent.iter().map(|member| (member.name.as_str(), absence(member))));
+            if absent.len() < self.members.len() {
+                lines.push("nothing was launched, because of --require-all".into());
+            }
+            return self.fail(now, Problem::new(kind, lines.join("\n  ")));
+        }
+        let start =
+            self.plan.timing.start.resolve(self.created).max(now + START_LEAD + self.travel_time());
+        self.commit(Record::Started(self.plan.timing.resolve(start)));
+    }
+
+    /// Two round trips to the furthest node: one may be lost.
+    pub(super) fn travel_time(&self) -> Duration {
+        let online = self.members.iter().filter(|member| member.is_online());
+        online.map(|member| member.round_trip * 2).max().unwrap_or_default()
+    }
+
+    fn absent_members(&self) -> impl Iterator<Item = &Member> {
+        // A command can be over, and its node released, by the time that anyone asks.
+        self.members.iter().filter(|member| !member.is_ready() && !member.outcome.all_stored)
+    }
+
+    /// What to tell whoever ordered the recording, or `None` while it is still arming.
+    pub fn creation(&self, now: FleetTime) -> Option<Result<Created, Problem>> {
+        let Some(timeline) = self.timeline.clone() else {
+            let cancelled = || Problem::failure("the recording was cancelled before it started");
+            return self
+                .has_wrapped_up
+                .then(|| Err(self.failure.clone().unwrap_or_else(cancelled)));
+        };
+        let left_out = self
+            .absent_members()
+            .map(|m| (m.name.as_str(), format!("{} (going on without it)", absence(m))));
+        let differences = self.members.iter().flat_map(|member| {
+            let warnings = member.armed.iter().flat_map(|armed| &armed.warnings);
+            warnings.map(|warning| (member.name.as_str(), warning.clone()))
+        });
+        let mut warnings = by_message(left_out.chain(differences));
+        if let When::At(asked) = self.plan.timing.start
+            && asked < timeline.start()
+        {
+            let late = duration(timeline.start().0 - asked.0);
+            warnings.push(format!(
+                "the nodes were not armed in time, so the start is {late} later than asked"
+            ));
+        }
+        Some(Ok(Created { now, timeline, nodes: self.members.len(), warnings }))
+    }
+}
+
+fn absence(member: &Member) -> String {
+    match &member.outcome.refusal {
+        Some(problem) => problem.message.clone(),
+        None if member.is_online() => {
+            format!("not armed within {} s; see its agent's log", ARMING_LIMIT.as_secs())
+        }
+        None => "offline; start its agent, or leave it out with --exclude".into(),
+    }
+}

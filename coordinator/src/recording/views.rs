@@ -1,0 +1,117 @@
+//! What a recording looks like from outside.
+
+use fleetprof_results::manifest::State;
+use fleetprof_shared::messages::CommandState;
+use fleetprof_shared::names::RecordingId;
+use fleetprof_shared::time::{FleetTime, nanos};
+use fleetprof_shared::timeline::{Gate, Timeline};
+
+use super::Recording;
+use super::member::Member;
+use crate::api::{NodeStatus, Overview};
+
+const OWN_FAILURE: u8 = 125;
+
+impl Recording {
+    pub fn state(&self, now: FleetTime) -> State {
+        match &self.timeline {
+            _ if self.has_wrapped_up => self.final_state(),
+            _ if self.has_ended(now) => State::Finalizing,
+            Some(timeline) if now < timeline.start() => State::Scheduled,
+            Some(timeline) if timeline.gate_at(now) == Gate::On => State::Running,
+            Some(_) => State::Paused,
+            None => State::Scheduled,
+        }
+    }
+
+    pub fn final_state(&self) -> State {
+        match self.failure {
+            _ if self.cancelled => State::Cancelled,
+            Some(_) => State::Failed,
+            None => State::Finished,
+        }
+    }
+
+    /// Nothing more will happen, unless an absent node returns.
+    pub fn is_settled(&self, now: FleetTime) -> bool {
+        self.has_wrapped_up
+            && !self.wrapping_up
+            && !self.tables_are_stale
+            && !self.members.iter().any(|member| member.has_business(now, self.plan.grace))
+    }
+
+    /// The first failure among the commands. With none, not knowing how one ended is our failure.
+    pub fn exit_status(&self) -> u8 {
+        if let Some(failure) = &self.failure {
+            return failure.exit_status();
+        }
+        let failure = |member: &Member| {
+            let when = match (member.outcome.command, member.clock.last_knot()) {
+                (CommandState::Exited { at, .. }, Some(knot)) => knot.to_fleet(at),
+                _ => self.created,
+            };
+            member.outcome.exit_code().filter(|code| *code != 0).map(|code| (when, code as u8))
+        };
+        let is_unknown = |member: &Member| {
+            matches!(member.outcome.command, CommandState::Running | CommandState::Unknown)
+        };
+        match self.members.iter().filter_map(failure).min_by_key(|(when, _)| *when) {
+            Some((_, status)) => status,
+            None if self.members.iter().any(is_unknown) => OWN_FAILURE,
+            None => 0,
+        }
+    }
+
+    pub fn overview(&self, now: FleetTime) -> Overview {
+        let count = |wanted: fn(&Member) -> bool| {
+            self.members.iter().filter(|member| wanted(member)).count()
+        };
+        Overview {
+            state: self.state(now),
+            now,
+            start: self.timeline.as_ref().map(Timeline::start),
+            end: self.timeline.as_ref().and_then(Timeline::end),
+            nodes: self.members.len(),
+            nodes_present: count(|member| member.is_ready() || member.outcome.all_stored),
+            samples: self.members.iter().map(|member| member.samples).sum(),
+            lost_samples: self.members.iter().map(|member| member.lost_samples).sum(),
+            commands_running: count(|member| {
+                member.is_online() && member.outcome.command == CommandState::Running
+            }),
+            failure: self.failure.clone(),
+            exit_status: self.is_settled(now).then(|| self.exit_status()),
+        }
+    }
+
+    /// Without the processes, which only the nodes know.
+    pub fn node_statuses(&self, id: &RecordingId, now: FleetTime) -> Vec<NodeStatus> {
+        let recording_state = self.state(now);
+        let status = |member: &Member| NodeStatus {
+            recording: id.to_string(),
+            recording_state,
+            node: member.name.to_string(),
+            state: match () {
+                () if member.outcome.refusal.is_some() => "missing".into(),
+                () if member.outcome.all_stored => "finished".into(),
+                () if !member.is_online() => "offline".into(),
+                () if !member.is_ready() => "arming".into(),
+                () => recording_state.to_string(),
+            },
+            reason: member
+                .outcome
+                .refusal
+                .as_ref()
+                .map(|problem| problem.message.clone())
+                .or(member.outcome.trouble.clone()),
+            samples: member.samples,
+            lost_samples: member.lost_samples,
+            clock_error_ns: member
+                .clock
+                .last_knot()
+                .map(|knot| nanos(knot.error_at(knot.node + now.since(knot.fleet)))),
+            exit_code: member.outcome.exit_code().map(i64::from),
+            processes: Vec::new(),
+        };
+        self.members.iter().map(status).collect()
+    }
+}

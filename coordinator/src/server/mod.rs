@@ -1,0 +1,172 @@
+//! The coordinator. `serve` and a plain `record` run the same one.
+
+mod credentials;
+mod door;
+mod operator;
+mod store;
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use fleetprof_results::manifest::State;
+use fleetprof_results::render::duration;
+use fleetprof_shared::clock::FleetClock;
+use fleetprof_shared::messages::AgentRequest;
+use fleetprof_shared::names::{NodeName, RecordingId};
+use fleetprof_shared::net::listen;
+use fleetprof_shared::plan::When;
+use fleetprof_shared::problem::Problem;
+use quinn::Endpoint;
+
+pub use credentials::Credentials;
+pub use store::{CONTROL_TICKET, Store, files_of, listed, require_finished, stored_statuses};
+
+use crate::api::Order;
+use crate::finalize::BinaryCache;
+use crate::fleet::{Fleet, NodeLink};
+use crate::raw_log::{Header, SelectedNode};
+use crate::recording::Runner;
+use crate::{blocking, lock};
+
+pub struct Coordinator {
+    endpoint: Endpoint,
+    pub credentials: Credentials,
+    pub fleet: Fleet,
+    store: Store,
+    cache: Arc<BinaryCache>,
+    active: Mutex<HashMap<RecordingId, Arc<Runner>>>,
+    /// Held while a result folder is begun or reopened, so that it never has two runners.
+    opening: tokio::sync::Mutex<()>,
+    /// How many operators are connected.
+    pub operators: AtomicUsize,
+}
+
+impl Coordinator {
+    /// Listens, and carries on the recordings that an earlier run left unfinished.
+    pub async fn start(
+        address: SocketAddr,
+        credentials: Credentials,
+        fleet: Fleet,
+        store: Store,
+        cache: BinaryCache,
+    ) -> Result<Arc<Self>> {
+        let coordinator = Arc::new(Self {
+            endpoint: listen(address, &credentials.identity)?,
+            credentials,
+            fleet,
+            store,
+            cache: Arc::new(cache),
+            active: Mutex::default(),
+            opening: tokio::sync::Mutex::default(),
+            operators: AtomicUsize::new(0),
+        });
+        for (id, manifest) in coordinator.store.all() {
+            if manifest.exit_status.is_none() {
+                coordinator.reopen(&id).await;
+            }
+        }
+        tokio::spawn(door::admit_all(coordinator.clone()));
+        Ok(coordinator)
+    }
+
+    pub fn address(&self) -> Result<SocketAddr> {
+        Ok(self.endpoint.local_addr()?)
+    }
+
+    /// Tells every peer, so that agents begin to redial at once. Recordings go on at the nodes.
+    pub async fn close(&self, patience: Duration) {
+        self.endpoint.close(0u32.into(), b"the coordinator is stopping");
+        let _ = tokio::time::timeout(patience, self.endpoint.wait_idle()).await;
+    }
+
+    pub fn runner(&self, id: &RecordingId) -> Option<Arc<Runner>> {
+        lock(&self.active).get(id).cloned()
+    }
+
+    async fn create(self: &Arc<Self>, order: Order) -> Result<Arc<Runner>> {
+        let clock = FleetClock::anchor_now();
+        let created = clock.now();
+        let _opening = self.opening.lock().await;
+        if let Some(runner) = self.runner(&order.id) {
+            return Ok(runner);
+        }
+        if let When::At(start) = order.plan.timing.start {
+            let ago = duration(created.0.saturating_sub(start.0));
+            let fix = "give a later --start-at, or use --start-in";
+            ensure!(
+                start > created,
+                Problem::usage(format!("the start is {ago} in the past; {fix}"))
+            );
+        }
+        let selected = self.fleet.select(&order.selection)?;
+        ensure!(
+            !selected.is_empty(),
+            Problem::usage(
+                "the selection matches no node; `fleetprof nodes` lists them with their labels"
+            )
+        );
+        let nodes = selected.into_iter().map(|(name, node)| SelectedNode {
+            name,
+            labels: node.labels,
+            facts: node.facts,
+        });
+        let (result, cache) = (self.store.folder_for_new(&order.id)?, self.cache.clone());
+        let header =
+            Header { id: order.id, plan: order.plan, clock, created, nodes: nodes.collect() };
+        let runner =
+            blocking(move || Runner::create(result, header, order.command_line, cache)).await?;
+        tracing::info!(recording = %runner.id(), "created");
+        Ok(self.run(runner))
+    }
+
+    async fn reopen(self: &Arc<Self>, id: &RecordingId) {
+        let _opening = self.opening.lock().await;
+        let Ok((result, manifest)) = self.store.find(id) else { return };
+        if self.runner(id).is_some() || matches!(manifest.state, State::Failed | State::Cancelled) {
+            return;
+        }
+        let cache = self.cache.clone();
+        match blocking(move || Runner::reopen(result, cache)).await {
+            Ok(runner) => {
+                tracing::info!(recording = %id, "carrying on from its raw log");
+                self.run(runner);
+            }
+            Err(error) => tracing::warn!(recording = %id, "cannot carry on: {error:#}"),
+        }
+    }
+
+    fn run(self: &Arc<Self>, runner: Runner) -> Arc<Runner> {
+        let (coordinator, runner) = (self.clone(), Arc::new(runner));
+        // Listed first, so that no change of connection can fall between this and the look below.
+        lock(&self.active).insert(runner.id().clone(), runner.clone());
+        runner.nodes().for_each(|name| runner.refresh_link(name, &self.fleet));
+        let running = runner.clone();
+        tokio::spawn(async move {
+            running.run().await;
+            lock(&coordinator.active).remove(running.id());
+            tracing::info!(recording = %running.id(), "{}", running.look(|machine, now| machine.state(now)));
+        });
+        runner
+    }
+
+    pub fn node_changed(&self, name: &NodeName) {
+        let runners: Vec<_> = lock(&self.active).values().cloned().collect();
+        runners.iter().for_each(|runner| runner.refresh_link(name, &self.fleet));
+    }
+
+    /// A node is back with a recording that is over here. Its samples still belong in the result.
+    async fn settle_leftover(self: &Arc<Self>, link: &NodeLink, id: &RecordingId) {
+        self.reopen(id).await;
+        let is_wanted = self
+            .store
+            .find(id)
+            .is_ok_and(|(_, manifest)| !matches!(manifest.state, State::Failed | State::Cancelled));
+        if !is_wanted && self.runner(id).is_none() {
+            let _ = link.call::<()>(&AgentRequest::Release(id.clone())).await;
+        }
+    }
+}

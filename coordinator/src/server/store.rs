@@ -1,0 +1,178 @@
+//! Where a coordinator keeps results, and what can be read from one that is not running.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use fleetprof_results::ResultFolder;
+use fleetprof_results::manifest::{MANIFEST, Manifest, State};
+use fleetprof_results::tables::{self, NodeRow};
+use fleetprof_shared::names::RecordingId;
+use fleetprof_shared::plan::{Plan, Target};
+use fleetprof_shared::problem::Problem;
+
+use crate::api::{Listed, NodeStatus, ResultFile};
+
+/// In the result folder of an embedded coordinator, while it runs.
+pub const CONTROL_TICKET: &str = "control.ticket";
+
+pub enum Store {
+    /// An embedded coordinator's only recording, in the user's own folder.
+    One(RecordingId, PathBuf),
+    /// A folder for each recording, under this one.
+    Many(PathBuf),
+}
+
+impl Store {
+    pub fn folder(&self, id: &RecordingId) -> PathBuf {
+        match self {
+            Self::One(_, folder) => folder.clone(),
+            Self::Many(parent) => parent.join(id.as_str()),
+        }
+    }
+
+    pub fn folder_for_new(&self, id: &RecordingId) -> Result<PathBuf> {
+        ensure!(
+            !matches!(self, Self::One(only, _) if only != id),
+            "this coordinator serves only its own recording"
+        );
+        ensure!(self.find(id).is_err(), "there is already a recording {id}");
+        Ok(self.folder(id))
+    }
+
+    pub fn find(&self, id: &RecordingId) -> Result<(PathBuf, Manifest), Problem> {
+        let folder = self.folder(id);
+        match Manifest::read(&folder) {
+            Ok(manifest) if manifest.recording == id.as_str() => Ok((folder, manifest)),
+            Err(error) if folder.join(MANIFEST).exists() => Err(error.into()),
+            _ => Err(Problem::usage(format!(
+                "the coordinator has no recording {id}; `fleetprof list` shows those it has"
+            ))),
+        }
+    }
+
+    /// Oldest first.
+    pub fn all(&self) -> Vec<(RecordingId, Manifest)> {
+        let ids: Vec<RecordingId> = match self {
+            Self::One(id, _) => vec![id.clone()],
+            Self::Many(parent) => {
+                let entries = fs::read_dir(parent).into_iter().flatten().flatten();
+                entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+            }
+        };
+        let mut all: Vec<_> = ids
+            .into_iter()
+            .filter_map(|id| self.find(&id).ok().map(|(_, manifest)| (id, manifest)))
+            .collect();
+        all.sort_by_key(|(_, manifest)| manifest.created_ns);
+        all
+    }
+
+    /// The file and its length. Only what [`files_of`] could list can be had.
+    pub fn open_file(&self, id: &RecordingId, path: &str) -> Result<(File, u64)> {
+        ensure!(ResultFile::is_part_of_result(path), "{path:?} is not part of a result");
+        let file = File::open(self.find(id)?.0.join(path))
+            .with_context(|| format!("cannot open {path} of {id}"))?;
+        let length = file.metadata()?.len();
+        Ok((file, length))
+    }
+}
+
+impl ResultFile {
+    /// Both ends check this, so that neither can be led outside the folder.
+    pub fn is_part_of_result(path: &str) -> bool {
+        let Some((folder, name)) = path.split_once('/') else { return path == MANIFEST };
+        let is_plain = !name.is_empty() && !name.starts_with('.') && !name.contains('/');
+        subfolders().any(|known| known == folder) && is_plain && !name.ends_with(".staged")
+    }
+}
+
+fn subfolders() -> impl Iterator<Item = &'static str> {
+    tables::NAMES.iter().copied().chain(["raw", "logs"])
+}
+
+/// The manifest comes last, so that a copy says it is finished only once it is.
+pub fn files_of(result: &Path) -> Result<Vec<ResultFile>> {
+    let mut paths = Vec::new();
+    for folder in subfolders() {
+        for entry in fs::read_dir(result.join(folder)).into_iter().flatten() {
+            paths.push(format!("{folder}/{}", entry?.file_name().display()));
+        }
+    }
+    paths.push(MANIFEST.to_owned());
+    let describe = |path: String| {
+        let metadata = result.join(&path).metadata()?;
+        Ok(ResultFile { path, size: metadata.len(), modified: metadata.modified()? })
+    };
+    paths.into_iter().filter(|path| ResultFile::is_part_of_result(path)).map(describe).collect()
+}
+
+pub fn listed(result: &Path, manifest: Manifest) -> Listed {
+    let command = serde_json::from_value(manifest.plan).ok().and_then(|plan: Plan| {
+        let Target::Launch { command, .. } = plan.target;
+        let words: Vec<_> = command.iter().map(|word| word.0.to_string_lossy()).collect();
+        shlex::try_join(words.iter().map(AsRef::as_ref)).ok()
+    });
+    Listed {
+        recording: manifest.recording,
+        state: manifest.state,
+        nodes: manifest.nodes,
+        start_ns: manifest.start_ns,
+        end_ns: manifest.end_ns,
+        command: command.unwrap_or_default(),
+        result: result.display().to_string(),
+    }
+}
+
+pub fn require_finished(manifest: &Manifest) -> Result<(), Problem> {
+    let outcome = match (manifest.state, &manifest.error) {
+        (State::Finished, _) => return Ok(()),
+        (State::Cancelled, _) => "was cancelled".to_owned(),
+        (_, Some(error)) => format!("failed ({error})"),
+        (state, None) => format!("was left {state}"),
+    };
+    Err(Problem::usage(format!("recording {} {outcome}, so it has no result", manifest.recording)))
+}
+
+pub fn stored_statuses(result: &Path, manifest: &Manifest) -> Result<Vec<NodeStatus>> {
+    require_finished(manifest)?;
+    let result = ResultFolder::open(result)?;
+    let status = |row: NodeRow| NodeStatus {
+        recording: manifest.recording.clone(),
+        recording_state: result.manifest.state,
+        node: row.node.to_string(),
+        state: if &*row.status == "missing" { "missing" } else { "finished" }.into(),
+        reason: row.reason.map(|reason| reason.to_string()),
+        samples: row.samples as u64,
+        lost_samples: row.lost_samples as u64,
+        clock_error_ns: row.clock_error_ns,
+        exit_code: row.exit_code,
+        processes: Vec::new(),
+    };
+    Ok(result.rows()?.into_iter().map(status).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_path_leads_outside_a_result_or_to_a_secret() {
+        for path in [
+            "../secrets.json",
+            "/etc/passwd",
+            "raw/../../x",
+            "raw/..",
+            "raw/",
+            "control.ticket",
+            "x/y",
+        ] {
+            assert!(!ResultFile::is_part_of_result(path), "{path}");
+        }
+        assert!(
+            ["manifest.json", "raw/log", "logs/cn1.stdout"]
+                .into_iter()
+                .all(ResultFile::is_part_of_result)
+        );
+    }
+}

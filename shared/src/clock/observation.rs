@@ -1,0 +1,81 @@
+//! What one burst of probes proves about a node's clock.
+
+use std::time::Duration;
+
+use super::drift_over;
+use crate::time::{FleetTime, NodeTime};
+
+/// The node read its clock at some moment between `sent` and `received`.
+#[derive(Clone, Copy, Debug)]
+pub struct RoundTrip {
+    pub sent: FleetTime,
+    pub node: NodeTime,
+    pub received: FleetTime,
+}
+
+/// At node time `at`, fleet time less node time was between `lowest_ns` and `highest_ns`.
+#[derive(Clone, Copy, Debug)]
+pub struct Observation {
+    pub at: NodeTime,
+    pub lowest_ns: i64,
+    pub highest_ns: i64,
+    pub fastest_trip: Duration,
+    /// The node's wall clock less its monotonic clock.
+    pub wall_shift_ns: i64,
+}
+
+impl Observation {
+    /// Combines the fastest way out with the fastest way back, which need not be the same trip.
+    /// Returns `None` for no trips, or trips that no steady clock could have produced.
+    pub fn from_burst(trips: &[RoundTrip], wall_shift_ns: i64) -> Option<Self> {
+        let length = |trip: &&RoundTrip| trip.received.since(trip.sent);
+        let fastest = trips.iter().min_by_key(length)?;
+        let (mut lowest_ns, mut highest_ns) = (i64::MIN, i64::MAX);
+        for trip in trips {
+            let apart = trip.node.since(fastest.node).max(fastest.node.since(trip.node));
+            let drift = drift_over(apart);
+            lowest_ns = lowest_ns.max(trip.sent.0.checked_sub(trip.node.0)?.checked_sub(drift)?);
+            highest_ns =
+                highest_ns.min(trip.received.0.checked_sub(trip.node.0)?.checked_add(drift)?);
+        }
+        (lowest_ns <= highest_ns).then_some(Self {
+            at: fastest.node,
+            lowest_ns,
+            highest_ns,
+            fastest_trip: length(&fastest),
+            wall_shift_ns,
+        })
+    }
+
+    pub fn middle_ns(&self) -> i64 {
+        self.lowest_ns.midpoint(self.highest_ns)
+    }
+
+    pub fn half_width_ns(&self) -> i64 {
+        (self.highest_ns - self.lowest_ns) / 2 + 1
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn trip(sent: i64, node: i64, received: i64) -> RoundTrip {
+        RoundTrip { sent: FleetTime(sent), node: NodeTime(node), received: FleetTime(received) }
+    }
+
+    #[test]
+    fn two_lopsided_trips_pin_the_offset_better_than_either() {
+        // The true offset is 1000. The first trip is slow back, the second slow out.
+        let seen =
+            Observation::from_burst(&[trip(1000, 10, 1500), trip(1500, 990, 2000)], 0).unwrap();
+        assert!(seen.lowest_ns <= 1000 && 1000 <= seen.highest_ns);
+        assert!(seen.half_width_ns() < 15);
+    }
+
+    #[test]
+    fn a_clock_that_jumps_mid_burst_gives_no_observation() {
+        assert!(Observation::from_burst(&[trip(0, 5, 10), trip(10, 9000, 20)], 0).is_none());
+        assert!(Observation::from_burst(&[], 0).is_none());
+    }
+}

@@ -1,0 +1,17 @@
+//! What the agent and the coordinator agree on. This crate knows neither of them.
+
+pub mod batch;
+pub mod clock;
+pub mod digest;
+pub mod files;
+pub mod logging;
+pub mod messages;
+pub mod names;
+pub mod net;
+pub mod plan;
+pub mod problem;
+pub mod steering;
+pub mod ticket;
+pub mod time;
+pub mod timeline;
+pub mod wire;

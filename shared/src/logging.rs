@@ -1,0 +1,14 @@
+//! Log lines on stderr.
+
+use tracing::Level;
+
+/// `FLEETPROF_LOG` (error, warn, info, debug or trace) overrides the default level.
+pub fn init(default: Level) {
+    let chosen = std::env::var("FLEETPROF_LOG").ok().and_then(|level| level.parse().ok());
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_max_level(chosen.unwrap_or(default))
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+}

@@ -1,0 +1,193 @@
+//! What the user asked for. Plans are stored as JSON, so a new field needs a default.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::time::Duration;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::time::{FleetTime, Span};
+use crate::timeline::{Edit, Gate, Timeline};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Plan {
+    pub target: Target,
+    pub sampling: Sampling,
+    pub timing: Timing,
+    /// End launched commands that outlive the recording.
+    pub kill: bool,
+    pub require_all: bool,
+    pub grace: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Target {
+    Launch {
+        command: Vec<OsText>,
+        /// Where the command runs, on the nodes that have this folder.
+        folder: Option<OsText>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sampling {
+    pub frequency_hz: u32,
+    pub stack_bytes: u32,
+}
+
+/// When something should happen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum When {
+    #[default]
+    Now,
+    At(FleetTime),
+    In(Duration),
+}
+
+impl When {
+    pub fn resolve(self, now: FleetTime) -> FleetTime {
+        match self {
+            Self::Now => now,
+            Self::At(time) => time,
+            Self::In(delay) => now + delay,
+        }
+    }
+}
+
+/// The timeline before its start is fixed.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Timing {
+    pub start: When,
+    pub start_paused: bool,
+    pub resume_after: Option<Duration>,
+    pub duration: Option<Duration>,
+    /// Counted from the start. An open-ended window ends at `None`.
+    pub windows: Vec<(Duration, Option<Duration>)>,
+}
+
+impl Timing {
+    pub fn resolve(&self, start: FleetTime) -> Timeline {
+        let idle = if self.start_paused { Gate::Standby } else { Gate::Off };
+        let waits = self.start_paused || self.resume_after.is_some() || !self.windows.is_empty();
+        let mut timeline = Timeline::new(start, if waits { idle } else { Gate::On });
+        if let Some(delay) = self.resume_after {
+            timeline.apply(Edit::Switch(start + delay, Gate::On));
+        }
+
+        let mut asked = self.windows.clone();
+        asked.sort();
+        let mut windows = Vec::new();
+        for (from, to) in asked {
+            let end = to.map_or(FleetTime::NEVER, |to| start + to);
+            crate::time::push_merged(&mut windows, Span::new(start + from, end));
+        }
+        for window in &windows {
+            timeline.apply(Edit::Switch(window.start, Gate::On));
+            if window.end < FleetTime::NEVER {
+                timeline.apply(Edit::Switch(window.end, idle));
+            }
+        }
+
+        let end = match self.duration {
+            Some(duration) => Some(start + self.resume_after.unwrap_or_default() + duration),
+            None => windows.last().map(|last| last.end).filter(|end| *end < FleetTime::NEVER),
+        };
+        if let Some(end) = end {
+            timeline.apply(Edit::End(end));
+        }
+        timeline
+    }
+}
+
+/// An argument or path, byte for byte. In JSON it is a string unless it is not UTF-8.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct OsText(pub OsString);
+
+impl AsRef<OsStr> for OsText {
+    fn as_ref(&self) -> &OsStr {
+        &self.0
+    }
+}
+
+impl Serialize for OsText {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.0.to_str() {
+            Some(text) if serializer.is_human_readable() => text.serialize(serializer),
+            _ => self.0.as_bytes().serialize(serializer),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for OsText {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(untagged)]
+        enum Readable {
+            Text(String),
+            Bytes(Vec<u8>),
+        }
+        let bytes = if deserializer.is_human_readable() {
+            match Readable::deserialize(deserializer)? {
+                Readable::Text(text) => text.into_bytes(),
+                Readable::Bytes(bytes) => bytes,
+            }
+        } else {
+            Vec::deserialize(deserializer)?
+        };
+        Ok(Self(OsString::from_vec(bytes)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn seconds(count: u64) -> Duration {
+        Duration::from_secs(count)
+    }
+
+    /// The windows and the end, in whole seconds from the start.
+    fn resolved(timing: Timing) -> (Vec<(i64, i64)>, Option<i64>) {
+        let timeline = timing.resolve(FleetTime(0));
+        let whole = |time: FleetTime| time.0 / 1_000_000_000;
+        let windows = timeline.windows().iter().map(|w| (whole(w.start), whole(w.end))).collect();
+        (windows, timeline.end().map(whole))
+    }
+
+    #[test]
+    fn the_duration_counts_from_the_resume() {
+        let timing = Timing {
+            resume_after: Some(seconds(5)),
+            duration: Some(seconds(2)),
+            ..Timing::default()
+        };
+        assert_eq!(resolved(timing), (vec![(5, 7)], Some(7)));
+    }
+
+    #[test]
+    fn a_paused_start_has_no_window_until_resumed() {
+        let timing = Timing { start_paused: true, duration: Some(seconds(2)), ..Timing::default() };
+        assert_eq!(timing.resolve(FleetTime(0)).gate_at(FleetTime(1)), Gate::Standby);
+        assert_eq!(resolved(timing), (vec![], Some(2)));
+    }
+
+    #[test]
+    fn windows_are_sorted_and_merged_and_the_last_ends_the_recording() {
+        let windows =
+            [(10, 20), (1, 3), (2, 5)].map(|(from, to)| (seconds(from), Some(seconds(to))));
+        let timing = Timing { windows: windows.to_vec(), ..Timing::default() };
+        assert_eq!(resolved(timing), (vec![(1, 5), (10, 20)], Some(20)));
+    }
+
+    #[test]
+    fn arguments_survive_both_encodings_byte_for_byte() {
+        let arguments = vec![OsText("$(x) é".into()), OsText(OsString::from_vec(vec![b'a', 0xff]))];
+        let json = serde_json::to_string(&arguments).unwrap();
+        assert_eq!(json, r#"["$(x) é",[97,255]]"#);
+        assert_eq!(serde_json::from_str::<Vec<OsText>>(&json).unwrap(), arguments);
+        let bytes = crate::wire::encode(&arguments);
+        assert_eq!(crate::wire::decode::<Vec<OsText>>(&bytes).unwrap(), arguments);
+    }
+}

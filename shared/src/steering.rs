@@ -1,0 +1,136 @@
+//! How a node follows the timeline on its own clock.
+//!
+//! A node samples a little more than each window, and the coordinator makes the exact cut.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::clock::Knot;
+use crate::time::NodeTime;
+use crate::timeline::Timeline;
+
+/// Events are enabled this long before a window: on a busy node a timer fires tens of
+/// milliseconds late. Pauses shorter than this never disable them.
+const EARLY: Duration = Duration::from_millis(100);
+
+/// Disabling late is harmless, so after a window only the clock error needs a margin.
+const LATE: Duration = Duration::from_millis(1);
+
+/// A recording with no planned end is ended by a node that has heard nothing for this long.
+pub const ABANDONED_AFTER: Duration = Duration::from_secs(15 * 60);
+
+/// A command launched within this of the start is on time. A later one makes the node late.
+const LAUNCH_TOLERANCE: Duration = Duration::from_millis(250);
+
+/// Everything that a node needs to carry on alone.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Steering {
+    pub timeline: Timeline,
+    pub knot: Knot,
+    /// End the launched command and its children once the recording has ended.
+    pub kill: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Launch {
+    NotYet,
+    OnTime,
+    Late,
+}
+
+/// What a node should be doing at one instant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Directive {
+    pub sample: bool,
+    /// Whether a command that is still held may begin.
+    pub launch: Launch,
+    pub finished: bool,
+    /// The directive stays the same for at least this long, unless new steering arrives.
+    pub valid_for: Duration,
+}
+
+impl Steering {
+    pub fn directive(&self, now: NodeTime) -> Directive {
+        let fleet_now = self.knot.to_fleet(now);
+        // The final clock map may be wrong one way while this knot is wrong the other.
+        let doubt = self.knot.error_at(now) * 2;
+        let (ahead, behind) = (fleet_now + doubt + EARLY, fleet_now - doubt - LATE);
+
+        let start = self.timeline.start();
+        let deadline = self.knot.fleet.max(start) + ABANDONED_AFTER;
+        let end = self.timeline.end().unwrap_or(deadline);
+        let finished = end <= behind;
+        let window = self.timeline.windows().into_iter().find(|window| window.end > behind);
+        let sample = !finished && window.is_some_and(|window| window.start <= ahead);
+        let launch = match fleet_now {
+            now if now < start || end <= start => Launch::NotYet,
+            now if now <= start + LAUNCH_TOLERANCE => Launch::OnTime,
+            _ if finished => Launch::NotYet,
+            _ => Launch::Late,
+        };
+
+        let edge = window.map(|window| match sample {
+            true => window.end.since(behind),
+            false => window.start.since(ahead),
+        });
+        let until_launch = (fleet_now < start).then(|| start.since(fleet_now));
+        let valid_for = edge.into_iter().chain(until_launch).fold(end.since(behind), Duration::min);
+        Directive { sample, launch, finished, valid_for }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::time::FleetTime;
+    use crate::timeline::{Edit, Gate};
+
+    const MS: i64 = 1_000_000;
+    const OFFSET: i64 = 7_000_000 * MS;
+
+    fn fleet(ms: i64) -> FleetTime {
+        FleetTime(OFFSET + ms * MS)
+    }
+
+    fn at(edits: &[Edit], ms: i64) -> Directive {
+        let mut timeline = Timeline::new(fleet(1_000), Gate::On);
+        edits.iter().for_each(|edit| timeline.apply(*edit));
+        let knot = Knot {
+            node: NodeTime(0),
+            fleet: fleet(0),
+            error_ns: 0,
+            span_error_ns: 0,
+            wall_shift_ns: 0,
+        };
+        Steering { timeline, knot, kill: false }.directive(NodeTime(ms * MS))
+    }
+
+    #[test]
+    fn samples_from_before_a_window_to_after_it() {
+        let edits = [Edit::Switch(fleet(2_000), Gate::Off), Edit::Switch(fleet(5_000), Gate::On)];
+        let sampling = [800, 950, 2_001, 2_010, 4_800, 4_950].map(|ms| at(&edits, ms).sample);
+        assert_eq!(sampling, [false, true, true, false, false, true]);
+    }
+
+    #[test]
+    fn the_command_waits_for_the_start_itself() {
+        let launch = [950, 1_000, 1_300].map(|ms| at(&[], ms).launch);
+        assert_eq!(launch, [Launch::NotYet, Launch::OnTime, Launch::Late]);
+        assert_eq!(at(&[], 950).valid_for, Duration::from_millis(50));
+    }
+
+    #[test]
+    fn a_recording_stopped_before_its_start_launches_nothing() {
+        let directive = at(&[Edit::End(fleet(1_000))], 1_000);
+        assert_eq!((directive.launch, directive.sample), (Launch::NotYet, false));
+    }
+
+    #[test]
+    fn a_node_that_is_cut_off_stops_by_itself() {
+        let (hour, day) = (3_600_000, 86_400_000);
+        assert!(at(&[], hour).finished);
+        assert!(at(&[Edit::End(fleet(2 * hour))], hour).sample);
+        assert!(at(&[Edit::End(fleet(2 * hour))], day).finished);
+    }
+}

@@ -1,0 +1,132 @@
+//! The one timeline of a recording: when the whole fleet is on, off or on standby.
+
+use serde::{Deserialize, Serialize};
+
+use crate::time::{FleetTime, Span, push_merged};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Gate {
+    On,
+    Off,
+    /// Off, but not by an operator's order: what `--start-paused` asks for.
+    Standby,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Edit {
+    Switch(FleetTime, Gate),
+    End(FleetTime),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Timeline {
+    start: FleetTime,
+    /// In order of time, and none before the start.
+    switches: Vec<(FleetTime, Gate)>,
+    end: Option<FleetTime>,
+}
+
+impl Timeline {
+    pub fn new(start: FleetTime, gate: Gate) -> Self {
+        Self { start, switches: vec![(start, gate)], end: None }
+    }
+
+    pub fn start(&self) -> FleetTime {
+        self.start
+    }
+
+    pub fn end(&self) -> Option<FleetTime> {
+        self.end
+    }
+
+    pub fn has_ended(&self, now: FleetTime) -> bool {
+        self.end.is_some_and(|end| end <= now)
+    }
+
+    /// Of two switches at one instant the later edit wins; of two ends, the earlier time.
+    pub fn apply(&mut self, edit: Edit) {
+        match edit {
+            Edit::Switch(at, gate) => {
+                let at = at.max(self.start);
+                let place = self.switches.partition_point(|(time, _)| *time <= at);
+                self.switches.insert(place, (at, gate));
+            }
+            Edit::End(at) => self.end = Some(self.end.map_or(at, |end| end.min(at))),
+        }
+    }
+
+    pub fn gate_at(&self, time: FleetTime) -> Gate {
+        let passed = self.switches.partition_point(|(at, _)| *at <= time);
+        match self.switches[..passed].last() {
+            Some((_, gate)) if !self.has_ended(time) => *gate,
+            _ => Gate::Off,
+        }
+    }
+
+    /// The spans that are on. The last ends at [`FleetTime::NEVER`] if nothing ends it yet.
+    pub fn windows(&self) -> Vec<Span<FleetTime>> {
+        let end = self.end.unwrap_or(FleetTime::NEVER);
+        let mut windows = Vec::new();
+        for (index, (at, gate)) in self.switches.iter().enumerate() {
+            if *gate == Gate::On {
+                let next = self.switches.get(index + 1).map_or(end, |(next, _)| *next);
+                push_merged(&mut windows, Span::new(*at, next.min(end)));
+            }
+        }
+        windows
+    }
+
+    /// The same timeline from `time` on, without the history that a node no longer needs.
+    pub fn from(&self, time: FleetTime) -> Self {
+        let passed = self.switches.partition_point(|(at, _)| *at <= time);
+        Self { switches: self.switches[passed.saturating_sub(1)..].to_vec(), ..*self }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn edit() -> impl Strategy<Value = Edit> {
+        let gate = prop_oneof![Just(Gate::On), Just(Gate::Off), Just(Gate::Standby)];
+        prop_oneof![
+            8 => (0..60i64, gate).prop_map(|(at, gate)| Edit::Switch(FleetTime(at), gate)),
+            1 => (0..60i64).prop_map(|at| Edit::End(FleetTime(at))),
+        ]
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn the_windows_are_exactly_the_instants_that_are_on(
+            edits in prop::collection::vec(edit(), 0..12),
+            trimmed_at in 0..60i64,
+        ) {
+            let mut timeline = Timeline::new(FleetTime(10), Gate::On);
+            edits.into_iter().for_each(|edit| timeline.apply(edit));
+            let (windows, trimmed) = (timeline.windows(), timeline.from(FleetTime(trimmed_at)));
+            prop_assert!(windows.windows(2).all(|pair| pair[0].end < pair[1].start));
+            for time in (0..70).map(FleetTime) {
+                let inside = windows.iter().any(|window| window.contains(time));
+                prop_assert_eq!(inside, timeline.gate_at(time) == Gate::On);
+                prop_assert!(time.0 < trimmed_at || trimmed.gate_at(time) == timeline.gate_at(time));
+            }
+        }
+    }
+
+    #[test]
+    fn a_pause_ordered_before_the_start_holds_from_the_start() {
+        let mut timeline = Timeline::new(FleetTime(10), Gate::On);
+        timeline.apply(Edit::Switch(FleetTime(3), Gate::Off));
+        timeline.apply(Edit::Switch(FleetTime(20), Gate::On));
+        timeline.apply(Edit::End(FleetTime(30)));
+        timeline.apply(Edit::End(FleetTime(40)));
+        assert_eq!(timeline.windows(), [Span::new(FleetTime(20), FleetTime(30))]);
+    }
+}

@@ -1,0 +1,38 @@
+//! Serde values as bytes. This is the only file that knows bincode.
+
+use bincode::config::{Config, standard};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// No message or batch section may be larger, so a hostile length cannot exhaust memory.
+pub const LIMIT: usize = 64 << 20;
+
+fn config() -> impl Config {
+    standard().with_limit::<LIMIT>()
+}
+
+pub fn encode<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
+    bincode::serde::encode_to_vec(value, config()).expect("wire types encode into memory")
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> anyhow::Result<T> {
+    let (value, used) = bincode::serde::decode_from_slice(bytes, config())?;
+    anyhow::ensure!(
+        used == bytes.len(),
+        "{} bytes follow the end of the value",
+        bytes.len() - used
+    );
+    Ok(value)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_huge_claimed_length_is_an_error_and_not_an_allocation() {
+        let claim = [253, 255, 255, 255, 255, 255, 255, 255, 127];
+        assert!(decode::<String>(&claim).is_err());
+        assert!(decode::<Vec<u64>>(&claim).is_err());
+    }
+}
