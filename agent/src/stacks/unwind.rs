@@ -6,10 +6,14 @@ use framehop::{Error, FrameAddress, Unwinder as _};
 
 use super::address_space::{AddressSpace, Place};
 use super::binaries::{ANONYMOUS, Binaries, KERNEL, UNKNOWN};
+use super::unwind_tables::FrameKind;
 use crate::perf::{Registers, StackSample};
 
 /// More than fit in the largest stack copy, so only a loop in corrupt tables gets here.
 const MOST_FRAMES: usize = 8192;
+
+/// An address further than this above the stack pointer is taken for garbage.
+const LARGEST_STACK: u64 = 1 << 30;
 
 #[derive(Default)]
 pub struct Unwinder {
@@ -78,22 +82,30 @@ impl Unwinder {
                     &mut read_stack,
                 ),
             };
-            match stepped {
-                // The return address may be the first byte of the next function.
-                Ok(Some(return_address)) => {
-                    (address, is_caller) = (return_address.wrapping_sub(1), true)
-                }
-                _ if located.is_some_and(|(own, tables)| tables.is_outermost(own)) => {
-                    return StackStatus::Complete;
-                }
-                Err(Error::CouldNotReadStack(wanted))
-                    if sample.stack_is_cut && wanted >= start.stack_pointer =>
-                {
-                    return StackStatus::Truncated;
-                }
-                _ => break,
-            }
+            let Ok(Some(return_address)) = stepped else {
+                let kind =
+                    located.map_or(FrameKind::Undescribed, |(own, tables)| tables.kind_of(own));
+                return status_at_end(kind, stepped, sample, start.stack_pointer);
+            };
+            // The return address may be the first byte of the next function.
+            (address, is_caller) = (return_address.wrapping_sub(1), true);
         }
         StackStatus::Broken
+    }
+}
+
+fn status_at_end(
+    kind: FrameKind,
+    stepped: Result<Option<u64>, Error>,
+    sample: &StackSample,
+    stack_pointer: u64,
+) -> StackStatus {
+    let is_further_up = matches!(stepped, Err(Error::CouldNotReadStack(wanted)) if wanted.wrapping_sub(stack_pointer) < LARGEST_STACK);
+    match kind {
+        FrameKind::Outermost => StackStatus::Complete,
+        // The kernel's copy also ends at a page that was never touched, as in a large local array.
+        FrameKind::Described if is_further_up => StackStatus::Truncated,
+        FrameKind::Undescribed if is_further_up && sample.stack_is_cut => StackStatus::Truncated,
+        _ => StackStatus::Broken,
     }
 }

@@ -28,6 +28,15 @@ type Bytes = Rc<[u8]>;
 /// A section's address and content.
 type Section = Option<(u64, Bytes)>;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum FrameKind {
+    /// A thread begins here.
+    Outermost,
+    /// The tables say where the caller is.
+    Described,
+    Undescribed,
+}
+
 pub struct UnwindTables {
     pub build_id: Option<String>,
     /// The file offsets of each executable segment, and its address. Linkers differ in whether
@@ -38,7 +47,7 @@ pub struct UnwindTables {
     eh_frame_hdr: Section,
     unwinder: UnwinderX86_64<Bytes>,
     cache: CacheX86_64,
-    outermost: FxHashMap<u64, bool>,
+    kinds: FxHashMap<u64, FrameKind>,
 }
 
 impl UnwindTables {
@@ -89,7 +98,7 @@ impl UnwindTables {
             eh_frame_hdr,
             unwinder,
             cache: CacheX86_64::new(),
-            outermost: FxHashMap::default(),
+            kinds: FxHashMap::default(),
         })
     }
 
@@ -108,16 +117,21 @@ impl UnwindTables {
         self.unwinder.unwind_frame(address, registers, &mut self.cache, read_stack)
     }
 
-    /// Whether a thread really begins here. framehop also stops at a null frame pointer, after
-    /// falling back to frame pointers in silence, so its stopping proves nothing.
-    pub fn is_outermost(&mut self, address: u64) -> bool {
-        if let Some(known) = self.outermost.get(&address) {
+    /// framehop falls back to frame pointers in silence, so neither its stopping nor its failing
+    /// says what the tables know. This does.
+    pub fn kind_of(&mut self, address: u64) -> FrameKind {
+        if let Some(known) = self.kinds.get(&address) {
             return *known;
         }
         let at_entry = self.entry != 0 && address.wrapping_sub(self.entry) < START_UP_BYTES;
-        let outermost = self.has_no_caller(address).unwrap_or(at_entry);
-        self.outermost.insert(address, outermost);
-        outermost
+        let kind = match self.has_no_caller(address) {
+            Some(true) => FrameKind::Outermost,
+            Some(false) => FrameKind::Described,
+            None if at_entry => FrameKind::Outermost,
+            None => FrameKind::Undescribed,
+        };
+        self.kinds.insert(address, kind);
+        kind
     }
 
     /// `None` if the tables say nothing about the address.

@@ -37,7 +37,9 @@ async fn fetch(args: &FetchArgs, to: &Path) -> Result<()> {
         Place::Standing(client) => (client, None),
         Place::Embedded(client, result) => (client, Some(result)),
         Place::Ended(result, manifest) => {
-            return require_finished(&manifest).map_err(Into::into).and_then(|()| copy(&result, to));
+            return require_finished(&manifest)
+                .map_err(Into::into)
+                .and_then(|()| copy(&result, to));
         }
     };
     let work = async {

@@ -13,6 +13,9 @@ use crate::api::{Created, Overview};
 
 const PLAIN_LINE_EVERY: Duration = Duration::from_secs(10);
 
+/// A start this near is not worth counting down to.
+const AT_ONCE: Duration = Duration::from_millis(200);
+
 const SAVE_CURSOR: &str = "\x1b7";
 const RESTORE_CURSOR: &str = "\x1b8";
 const CLEAR_LINE: &str = "\r\x1b[2K";
@@ -48,6 +51,11 @@ impl Progress {
     pub fn show(&mut self, overview: &Overview) {
         if self.quiet || overview.state.is_over() {
             return self.clear();
+        }
+        if overview.state == State::Scheduled
+            && overview.start.is_some_and(|start| start < overview.now + AT_ONCE)
+        {
+            return;
         }
         let line = describe(overview);
         let in_foreground =
@@ -148,7 +156,7 @@ fn describe(overview: &Overview) -> String {
 pub fn describe_timeline(Created { now, timeline, .. }: &Created) -> String {
     let start = timeline.start();
     let at = |time: FleetTime| format!("{} (+{})", local_time(time.0), duration(time.0 - start.0));
-    let delay = if start.since(*now) > Duration::from_millis(200) {
+    let delay = if start.since(*now) > AT_ONCE {
         format!(" (in {})", between(*now, start))
     } else {
         String::new()

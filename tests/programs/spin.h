@@ -1,0 +1,35 @@
+// Functions that are never inlined and burn a known amount of CPU time in their own code.
+#include <time.h>
+#include <unistd.h>
+
+#define OWN_FRAME __attribute__((noinline, noclone, no_icf))
+#define INLINE static inline __attribute__((always_inline))
+
+INLINE double thread_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return now.tv_sec + now.tv_nsec / 1e9;
+}
+
+// A few hundred microseconds, so that the system calls between bursts hardly show.
+INLINE void burst(void) {
+    for (int turn = 0; turn < 500000; turn++)
+        __asm__ volatile("");
+}
+
+INLINE void burn(double seconds) {
+    for (double end = thread_seconds() + seconds; thread_seconds() < end;)
+        burst();
+}
+
+// Gives up after two minutes, so that a failed test leaves nothing spinning.
+INLINE void burn_until_file(const char *path) {
+    for (time_t end = time(0) + 120; access(path, F_OK) != 0 && time(0) < end;)
+        burst();
+}
+
+#define SPINNER(name) \
+    OWN_FRAME void name(double seconds) { burn(seconds); }
+
+// Keeps the caller's frame on the stack, where a tail call would drop it.
+#define NO_TAIL_CALL __asm__ volatile("")

@@ -1,0 +1,184 @@
+//! The real state machine, clock fit and steering, on simulated nodes and a simulated network.
+//! Every run is decided by its seed.
+
+mod node;
+mod world;
+
+use std::time::Duration;
+
+use fleetprof::api::Control;
+use fleetprof::raw_log::{NodeRecord, Record};
+use fleetprof_shared::clock::ClockMap;
+use fleetprof_shared::plan::Timing;
+use fleetprof_shared::time::{FleetTime, NodeTime, Span, clip, nanos, push_merged};
+use fleetprof_shared::timeline::Timeline;
+
+use world::{Conditions, Happening, World};
+
+fn ms(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+/// A paused start, then resume, pause, resume and stop, at random times.
+fn operated(seed: u64, nodes: usize, conditions: Conditions) -> World {
+    let mut world =
+        World::new(seed, nodes, conditions, Timing { start_paused: true, ..Timing::default() });
+    let mut time = ms(12_000);
+    for control in [Control::Resume, Control::Pause, Control::Resume, Control::Stop] {
+        time += ms(world.random.u64(300..6_000));
+        world.schedule(time, Happening::Control(control));
+    }
+    world
+}
+
+fn timeline_of(world: &World) -> Timeline {
+    let mut timeline = None;
+    for record in &world.log {
+        match record {
+            Record::Started(started) => timeline = Some(started.clone()),
+            Record::Edited(edit) => timeline.as_mut().unwrap().apply(*edit),
+            _ => {}
+        }
+    }
+    timeline.unwrap()
+}
+
+/// What a node's share of the log came to.
+struct Seen {
+    windows: Vec<Span<FleetTime>>,
+    worst_error_ns: i64,
+}
+
+/// Checks what must hold whatever the network does.
+fn check(world: &World) -> Vec<Seen> {
+    let mut logs = vec![Vec::new(); world.nodes.len()];
+    for record in &world.log {
+        if let Record::Node(index, record) = record {
+            logs[*index].push(record);
+        }
+    }
+    let planned = timeline_of(world).windows();
+    let seed = world.seed;
+    let examine = |(node, log): (&node::Node, Vec<&NodeRecord>)| {
+        let (mut clock, mut stored) = (None, Vec::new());
+        for record in log {
+            match record {
+                NodeRecord::Knot(knot) => {
+                    clock.get_or_insert_with(|| ClockMap::new(*knot)).push(*knot)
+                }
+                NodeRecord::Batch { key, .. } => stored.push(key.sequence as usize),
+                _ => {}
+            }
+        }
+        assert!(
+            stored.iter().copied().eq(0..node.sealed.len()),
+            "seed {seed}: stored {stored:?} of {}",
+            node.sealed.len()
+        );
+        assert!(node.is_released && node.launches == 1, "seed {seed}");
+
+        let clock = clock.unwrap();
+        let mut seen = Seen { windows: Vec::new(), worst_error_ns: 0 };
+        for span in node.sealed.iter().flatten() {
+            for time in (span.start.0..span.end.0).step_by(37_000_000).map(NodeTime) {
+                let error = (clock.to_fleet(time).0 - node.clock.truth(time).0).abs();
+                let bound = nanos(clock.error_over(Span::new(time, time)));
+                assert!(
+                    error <= bound,
+                    "seed {seed}: wrong by {error} ns, but the bound is {bound}"
+                );
+                seen.worst_error_ns = seen.worst_error_ns.max(error);
+            }
+            let enabled = Span::new(clock.to_fleet(span.start), clock.to_fleet(span.end));
+            clip(&planned, enabled).for_each(|window| push_merged(&mut seen.windows, window));
+        }
+        seen
+    };
+    world.nodes.iter().zip(logs).map(examine).collect()
+}
+
+#[test]
+fn on_a_cluster_network_every_node_covers_the_same_windows_to_within_50_microseconds() {
+    for seed in 0..40 {
+        let conditions = Conditions {
+            delay: Duration::from_micros(40),
+            jitter: Duration::from_micros(100),
+            loss: 0.01,
+        };
+        let world = operated(seed, 8, conditions).run();
+        let planned = timeline_of(&world).windows();
+        assert_eq!(planned.len(), 2);
+        for seen in check(&world) {
+            assert_eq!(seen.windows, planned, "seed {seed}");
+            assert!(
+                seen.worst_error_ns < 50_000,
+                "seed {seed}: wrong by {} ns",
+                seen.worst_error_ns
+            );
+        }
+    }
+}
+
+#[test]
+fn on_a_slow_lossy_lopsided_network_the_bound_holds_and_each_batch_is_stored_once() {
+    let mut worst_error_ns = 0;
+    for seed in 0..60 {
+        let world = operated(seed, 5, Conditions { delay: ms(20), jitter: ms(5), loss: 0.1 }).run();
+        worst_error_ns =
+            check(&world).iter().map(|seen| seen.worst_error_ns).fold(worst_error_ns, i64::max);
+    }
+    // No round trip can see a lopsided path, so this shows that the bound was put to the test.
+    assert!(worst_error_ns > 3_000_000, "{worst_error_ns}");
+}
+
+#[test]
+fn partitions_and_coordinator_restarts_cost_a_planned_timeline_nothing() {
+    for seed in 0..60 {
+        let windows = vec![(ms(1_000), Some(ms(9_000))), (ms(14_000), Some(ms(20_000)))];
+        let conditions = Conditions { delay: ms(1), jitter: ms(1), loss: 0.02 };
+        let mut world = World::new(seed, 5, conditions, Timing { windows, ..Timing::default() });
+        for node in 0..3 {
+            let (from, length) =
+                (ms(world.random.u64(3_000..20_000)), ms(world.random.u64(100..12_000)));
+            world.schedule(from, Happening::Link(node, false));
+            world.schedule(from + length, Happening::Link(node, true));
+        }
+        let restart = ms(world.random.u64(3_000..21_000));
+        world.schedule(restart, Happening::Restart);
+        let world = world.run();
+        let planned = timeline_of(&world).windows();
+        assert!(check(&world).iter().all(|seen| seen.windows == planned), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_node_that_misses_a_pause_is_cut_exactly_and_one_that_misses_a_resume_is_late() {
+    let conditions = Conditions { delay: ms(1), jitter: ms(1), loss: 0.0 };
+    let mut world = World::new(1, 3, conditions, Timing::default());
+    for (time, control) in
+        [(5_000, Control::Pause), (10_000, Control::Resume), (15_000, Control::Stop)]
+    {
+        world.schedule(ms(time), Happening::Control(control));
+    }
+    for (node, from, to) in [(1, 4_000, 7_000), (2, 9_000, 12_000)] {
+        world.schedule(ms(from), Happening::Link(node, false));
+        world.schedule(ms(to), Happening::Link(node, true));
+    }
+    let world = world.run();
+    let (planned, seen) = (timeline_of(&world).windows(), check(&world));
+    assert_eq!((&seen[0].windows, &seen[1].windows), (&planned, &planned));
+    assert_eq!((seen[2].windows[0], seen[2].windows[1].end), (planned[0], planned[1].end));
+    assert!((ms(1_500)..ms(2_500)).contains(&seen[2].windows[1].start.since(planned[1].start)));
+}
+
+#[test]
+fn five_hundred_nodes() {
+    let conditions = Conditions {
+        delay: Duration::from_micros(100),
+        jitter: Duration::from_micros(200),
+        loss: 0.001,
+    };
+    let world = operated(7, 500, conditions).run();
+    let planned = timeline_of(&world).windows();
+    assert!(check(&world).iter().all(|seen| seen.windows == planned));
+}

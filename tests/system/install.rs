@@ -1,0 +1,34 @@
+//! The product as `cargo install` delivers it.
+
+use std::process::Command;
+
+use crate::support::process::{Running, column};
+use crate::support::sandbox::{Sandbox, project};
+
+#[test]
+#[ignore = "it builds the committed code in release mode; .ci/run runs it"]
+fn cargo_install_from_git_records_and_reports_outside_the_checkout() {
+    let sandbox = Sandbox::new();
+    let mut install = Command::new(env!("CARGO"));
+    install.args(["install", "--locked", "fleetprof", "fleetprof-agent", "--git"]);
+    install
+        .arg(format!("file://{}", project().display()))
+        .arg("--root")
+        .arg(sandbox.path("installed"));
+    // A folder of its own that lasts, so that the dependencies are not built for every run.
+    install.arg("--target-dir").arg(concat!(env!("CARGO_TARGET_TMPDIR"), "/install"));
+    assert!(install.current_dir(sandbox.path("")).status().unwrap().success());
+
+    sandbox.build("split", &[]);
+    let installed = |arguments: &str| {
+        Running::start(sandbox.command("installed/bin/fleetprof").args(arguments.split(' ')))
+            .finish()
+    };
+    installed("record --local-nodes 2 -- ./split 0.5").exits(0);
+    let report = installed("report --format json").json();
+    assert_eq!(column(&report["functions"], "function")[..3], ["spin_60", "spin_30", "spin_10"]);
+    assert_eq!(column(&report["nodes"], "status"), ["complete", "complete"]);
+    Running::start(sandbox.command("installed/bin/fleetprof-agent").arg("--version"))
+        .finish()
+        .exits(0);
+}

@@ -1,0 +1,66 @@
+//! A standing coordinator and its agents, on loopback.
+
+use std::path::Path;
+
+use super::process::{Running, column};
+use super::sandbox::{FLEETPROF, Sandbox};
+use super::wait_until;
+
+pub const TICKET: &str = "--ticket state/operator.ticket";
+
+pub fn serve(sandbox: &Sandbox, listen: &str) -> Running {
+    let server = sandbox.start(&format!("serve --state state --listen {listen}"));
+    wait_until("the tickets", || server.stderr().contains("operator.ticket"));
+    server
+}
+
+pub fn address_in(sandbox: &Sandbox, ticket: &str) -> String {
+    let ticket: serde_json::Value = serde_json::from_str(&sandbox.read(ticket)).unwrap();
+    ticket["addresses"][0].as_str().unwrap().to_owned()
+}
+
+/// `fleetprof-agent` behind `wrapper`, which is a command or nothing.
+pub fn start_agent(sandbox: &Sandbox, wrapper: &str, options: &str) -> Running {
+    let binary = Path::new(FLEETPROF).with_file_name("fleetprof-agent");
+    assert!(
+        binary.exists(),
+        "{} is not built; run cargo from the workspace's root",
+        binary.display()
+    );
+    let mut words = shlex::split(wrapper).unwrap();
+    words.push(binary.display().to_string());
+    words.extend(shlex::split(options).unwrap());
+    Running::start(
+        sandbox.command(&words[0]).args(&words[1..]).env("FLEETPROF_TICKET", "state/agent.ticket"),
+    )
+}
+
+/// Returns once the agent is online.
+pub fn join(sandbox: &Sandbox, wrapper: &str, name: &str, options: &str) -> Running {
+    let agent = start_agent(sandbox, wrapper, &format!("--name {name} {options}"));
+    wait_until(&format!("{name} to join"), || agent.stderr().contains("joined"));
+    wait_for_online(sandbox, name, true);
+    agent
+}
+
+pub fn wait_for_online(sandbox: &Sandbox, name: &str, online: bool) {
+    let listing = format!("nodes {TICKET} --nodes {name}");
+    wait_until(&format!("{name} to be online: {online}"), || {
+        column(&sandbox.json(&listing), "online") == [online.to_string()]
+    });
+}
+
+/// A coordinator, and agents named n1, n2... that allow launching.
+pub fn fleet(sandbox: &Sandbox, nodes: usize) -> (Running, Vec<Running>) {
+    let server = serve(sandbox, "127.0.0.1:0");
+    (
+        server,
+        (1..=nodes).map(|node| join(sandbox, "", &format!("n{node}"), "--allow-launch")).collect(),
+    )
+}
+
+/// Starts a recording on every node, and returns its ID followed by the ticket option.
+pub fn detach(sandbox: &Sandbox, options: &str) -> String {
+    let id = sandbox.run(&format!("record {TICKET} --all --detach {options}")).exits(0).stdout;
+    format!("{} {TICKET}", id.trim())
+}

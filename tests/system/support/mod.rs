@@ -1,0 +1,48 @@
+//! What the system tests and the benchmark share.
+
+pub mod alignment;
+pub mod fleet;
+pub mod process;
+pub mod relay;
+pub mod results;
+pub mod sandbox;
+
+use std::io::Write;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+/// Far longer than anything takes, so that only a real hang gets here.
+const PATIENCE: Duration = Duration::from_secs(90);
+
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(25));
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    wait_for(what, || holds().then_some(()));
+}
+
+/// Whether a shell command succeeds. If not, the test is skipped aloud, or in CI fails.
+#[track_caller]
+pub fn machine_has(what: &str, probe: &str) -> bool {
+    let works =
+        Command::new("sh").args(["-c", probe]).output().is_ok_and(|output| output.status.success());
+    if !works {
+        assert!(std::env::var_os("CI").is_none(), "CI must have {what}, but `{probe}` failed");
+        // Not `eprintln`, which the test harness would swallow.
+        let test = std::thread::current().name().unwrap_or_default().to_owned();
+        std::io::stderr()
+            .write_all(format!("SKIPPED {test}: it needs {what}\n").as_bytes())
+            .unwrap();
+    }
+    works
+}

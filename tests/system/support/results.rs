@@ -1,0 +1,125 @@
+//! A result's tables, checked on reading for what must hold of every result.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use fleetprof_results::ResultFolder;
+use fleetprof_results::tables::{
+    FrameRow, NodeRow, RecordingRow, RegionRow, SampleRow, StackRow, WindowRow,
+};
+
+#[derive(Debug, PartialEq)]
+pub struct Tables {
+    pub recording: RecordingRow,
+    pub samples: Vec<SampleRow>,
+    pub stacks: HashMap<i64, StackRow>,
+    pub frames: HashMap<i64, FrameRow>,
+    pub nodes: Vec<NodeRow>,
+    pub windows: Vec<WindowRow>,
+    pub regions: Vec<RegionRow>,
+}
+
+impl Tables {
+    pub fn read(path: &Path) -> Self {
+        let result = ResultFolder::open(path).unwrap();
+        let tables = Self {
+            recording: result.rows().unwrap().pop().unwrap(),
+            samples: result.rows().unwrap(),
+            stacks: result
+                .rows::<StackRow>()
+                .unwrap()
+                .into_iter()
+                .map(|row| (row.stack_id, row))
+                .collect(),
+            frames: result
+                .rows::<FrameRow>()
+                .unwrap()
+                .into_iter()
+                .map(|row| (row.frame_id, row))
+                .collect(),
+            nodes: result.rows().unwrap(),
+            windows: result.rows().unwrap(),
+            regions: result.rows().unwrap(),
+        };
+        tables.check();
+        tables
+    }
+
+    fn check(&self) {
+        for node in &self.nodes {
+            let windows = self.windows_of(&node.node);
+            let mut moments: Vec<_> =
+                self.samples_of(&node.node).map(|sample| (sample.time_ns, sample.tid)).collect();
+            assert!(
+                moments.iter().all(|(time, _)| windows
+                    .iter()
+                    .any(|(start, end)| (start..end).contains(&time)))
+            );
+            moments.sort_unstable();
+            moments.dedup();
+            assert_eq!(
+                moments.len() as i64,
+                node.samples,
+                "{} has a sample twice, or miscounts",
+                node.node
+            );
+            assert_eq!(
+                node.covered_ns,
+                windows.iter().map(|(start, end)| end - start).sum::<i64>()
+            );
+        }
+        for sample in &self.samples {
+            let leaf = &self.frames[&self.stacks[&sample.stack_id].frame_ids[0]];
+            assert_eq!((&leaf.function, &leaf.module), (&sample.function, &sample.module));
+        }
+        for stack in self.stacks.values() {
+            assert!(
+                stack.frame_ids.iter().map(|id| &self.frames[id].function).eq(&stack.functions)
+            );
+        }
+    }
+
+    pub fn samples_of(&self, node: &str) -> impl Iterator<Item = &SampleRow> {
+        self.samples.iter().filter(move |sample| &*sample.node == node)
+    }
+
+    pub fn windows_of(&self, node: &str) -> Vec<(i64, i64)> {
+        self.windows
+            .iter()
+            .filter(|window| &*window.node == node)
+            .map(|window| (window.start_ns, window.end_ns))
+            .collect()
+    }
+
+    /// The windows that every node has, in milliseconds from the start.
+    #[track_caller]
+    pub fn common_windows_ms(&self) -> Vec<(f64, f64)> {
+        let first = self.windows_of(&self.nodes[0].node);
+        for node in &self.nodes {
+            assert_eq!(
+                (&self.windows_of(&node.node), &*node.status),
+                (&first, "complete"),
+                "{node:?}"
+            );
+        }
+        let offset = |time: i64| (time - self.recording.start_ns) as f64 / 1e6;
+        first.iter().map(|(start, end)| (offset(*start), offset(*end))).collect()
+    }
+
+    pub fn callers(&self, sample: &SampleRow) -> Vec<&str> {
+        self.stacks[&sample.stack_id].functions.iter().map(|name| &**name).collect()
+    }
+
+    pub fn status(&self, sample: &SampleRow) -> &str {
+        &self.stacks[&sample.stack_id].status
+    }
+
+    /// The samples with this function anywhere on their stack.
+    pub fn under(&self, function: &str) -> Vec<&SampleRow> {
+        self.samples.iter().filter(|sample| self.callers(sample).contains(&function)).collect()
+    }
+
+    pub fn node_statuses(&self) -> Vec<&str> {
+        self.nodes.iter().map(|node| &*node.status).collect()
+    }
+}

@@ -1,0 +1,154 @@
+//! A folder to run fleetprof in, with a home and a runtime folder of its own.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::process::{Finished, Running, column};
+use super::results::Tables;
+use super::wait_until;
+
+pub const FLEETPROF: &str = env!("CARGO_BIN_EXE_fleetprof");
+
+pub fn project() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+pub struct Sandbox(TempDir);
+
+impl Sandbox {
+    pub fn new() -> Self {
+        let sandbox = Self(tempfile::Builder::new().prefix("fleetprof-test-").tempdir().unwrap());
+        fs::create_dir(sandbox.path("run")).unwrap();
+        sandbox
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn touch(&self, name: &str) {
+        fs::write(self.path(name), "").unwrap();
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.path(name).exists()
+    }
+
+    #[track_caller]
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    /// Builds `tests/programs/NAME.c` as `NAME`, without frame pointers.
+    pub fn build(&self, name: &str, flags: &[&str]) {
+        self.compile(
+            "cc",
+            &format!("{name}.c"),
+            &[&["-O2", "-fomit-frame-pointer", "-pthread", "-ldl"], flags].concat(),
+        );
+    }
+
+    pub fn compile(&self, compiler: &str, source: &str, flags: &[&str]) {
+        let (source, built) =
+            (project().join("tests/programs").join(source), self.path(source).with_extension(""));
+        Running::start(Command::new(compiler).arg(source).arg("-o").arg(built).args(flags))
+            .finish()
+            .exits(0);
+    }
+
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(self.0.path()).stdin(Stdio::null());
+        command.env("HOME", self.0.path()).env("XDG_RUNTIME_DIR", self.path("run"));
+        for name in ["FLEETPROF_TICKET", "FLEETPROF_LOG", "XDG_CACHE_HOME", "XDG_STATE_HOME"] {
+            command.env_remove(name);
+        }
+        command
+    }
+
+    /// `fleetprof` with arguments split as a shell would.
+    pub fn fleetprof(&self, arguments: &str) -> Command {
+        let mut command = self.command(FLEETPROF);
+        command.args(shlex::split(arguments).unwrap());
+        command
+    }
+
+    pub fn start(&self, arguments: &str) -> Running {
+        Running::start(&mut self.fleetprof(arguments))
+    }
+
+    #[track_caller]
+    pub fn run(&self, arguments: &str) -> Finished {
+        self.start(arguments).finish()
+    }
+
+    /// A shell script, in which `fleetprof` is the binary under test.
+    pub fn shell(&self, script: &str) -> Running {
+        let path = format!(
+            "{}:{}",
+            Path::new(FLEETPROF).parent().unwrap().display(),
+            std::env::var("PATH").unwrap()
+        );
+        Running::start(self.command("sh").args(["-c", script]).env("PATH", path))
+    }
+
+    #[track_caller]
+    pub fn json(&self, arguments: &str) -> Value {
+        self.run(&format!("{arguments} --format json")).json()
+    }
+
+    /// Waits until `status` succeeds, and every node's `field` passes.
+    #[track_caller]
+    pub fn wait_for_nodes(
+        &self,
+        recording: &str,
+        field: &str,
+        passes: impl Fn(usize, &str) -> bool,
+    ) {
+        wait_until(&format!("the {field} of {recording}"), || {
+            let status = self.run(&format!("status {recording} --format json"));
+            status.status == 0
+                && column(&status.json(), field)
+                    .iter()
+                    .enumerate()
+                    .all(|(node, value)| passes(node, value))
+        });
+    }
+
+    #[track_caller]
+    pub fn wait_for_state(&self, recording: &str, state: &str) {
+        self.wait_for_nodes(recording, "state", |_, found| found == state);
+    }
+
+    /// Waits until every node has delivered more samples than it had before, by a clear margin.
+    #[track_caller]
+    pub fn wait_for_samples(&self, recording: &str) {
+        self.wait_for_state(recording, "running");
+        let before = column(&self.json(&format!("status {recording}")), "samples");
+        let count = |text: &str| text.parse::<u64>().unwrap();
+        self.wait_for_nodes(recording, "samples", |node, now| {
+            count(now) > count(&before[node]) + 150
+        });
+    }
+
+    pub fn tables(&self, result: &str) -> Tables {
+        Tables::read(&self.path(result))
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        // Lets go of any `waiter` that a failed test left, and ends any detached recording.
+        self.touch("done");
+        for entry in fs::read_dir(self.path("run/fleetprof")).into_iter().flatten().flatten() {
+            if entry.path().join("operator.ticket").exists() {
+                let _ = self.fleetprof("cancel").arg(entry.file_name()).output();
+            }
+        }
+    }
+}
