@@ -97,7 +97,9 @@ impl Report {
                 row.clock_error_ns.map(|bound| format!("±{}", duration(bound))),
                 Some(grouped(row.samples)),
                 Some(grouped(row.lost_samples)),
-                (row.samples > 0).then(|| format!("{:.1}%", percent(whole, row.samples))),
+                // Rounded down, so that 100% means all.
+                (row.samples > 0)
+                    .then(|| format!("{:.1}%", (whole * 1000 / row.samples) as f64 / 10.0)),
                 row.exit_code.map(|code| code.to_string()),
             ];
             cells.map(|cell| cell.unwrap_or_else(|| "-".into())).to_vec()
