@@ -14,12 +14,5 @@ mod spool;
 mod stacks;
 mod target;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use cli::{AgentArgs, run};
 pub use signals::StopSignals;
-
-/// One recording's panic must not take the others' state with it.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

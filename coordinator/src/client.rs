@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use fleetprof_results::layout::raw_folder;
 use fleetprof_results::manifest::State;
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::net::{Dialled, Identity, call, dial, open_call};
@@ -48,8 +49,17 @@ impl Client {
 
     /// The recording as it is after its next change of state, or after a moment. Cancel-safe.
     pub async fn watch(&mut self, id: &RecordingId, seen: Option<State>) -> Result<Overview> {
+        self.insist(id, Request::Watch(id.clone(), seen)).await
+    }
+
+    /// For requests that are safe to repeat: outlasts a lost connection. Cancel-safe.
+    pub async fn insist<T: DeserializeOwned>(
+        &mut self,
+        id: &RecordingId,
+        request: Request,
+    ) -> Result<T> {
         loop {
-            match self.call(Request::Watch(id.clone(), seen)).await {
+            match self.call(request.clone()).await {
                 Err(error) if !error.is::<Problem>() => self.reconnect().await.with_context(|| {
                     format!("lost the coordinator; the recording may go on, so try `fleetprof fetch {id}` later")
                 })?,
@@ -59,10 +69,13 @@ impl Client {
     }
 
     async fn reconnect(&mut self) -> Result<()> {
-        tracing::warn!(
-            "lost the coordinator; dialling it again for up to {} s",
-            RECONNECT_FOR.as_secs()
-        );
+        // An embedded coordinator is never gone, but a suspended process does lose its connections.
+        if self.ticket_path.is_some() {
+            tracing::warn!(
+                "lost the coordinator; dialling it again for up to {} s",
+                RECONNECT_FOR.as_secs()
+            );
+        }
         let deadline = Instant::now() + RECONNECT_FOR;
         loop {
             sleep(Duration::from_millis(250)).await;
@@ -95,7 +108,7 @@ impl Client {
             ResultFile::is_part_of_result(path),
             "the coordinator offered {path:?}, which is no part of a result"
         );
-        let (staged, target) = (result.join("raw/copy.staged"), result.join(path));
+        let (staged, target) = (raw_folder(result).join("copy.staged"), result.join(path));
         let copy = async {
             let request = Request::File(id.clone(), path.to_owned());
             let (length, _, mut incoming) =

@@ -11,6 +11,7 @@ pub mod net;
 pub mod plan;
 pub mod problem;
 pub mod steering;
+pub mod threads;
 pub mod ticket;
 pub mod time;
 pub mod timeline;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::time::{FleetTime, Span};
+use crate::time::{FleetTime, Span, in_nanos, push_merged};
 use crate::timeline::{Edit, Gate, Timeline};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,6 +17,7 @@ pub struct Plan {
     /// End launched commands that outlive the recording.
     pub kill: bool,
     pub require_all: bool,
+    #[serde(rename = "grace_ns", with = "in_nanos")]
     pub grace: Duration,
 }
 
@@ -42,7 +43,9 @@ pub struct Sampling {
 pub enum When {
     #[default]
     Now,
+    #[serde(rename = "at_ns")]
     At(FleetTime),
+    #[serde(rename = "in_ns", with = "in_nanos")]
     In(Duration),
 }
 
@@ -61,10 +64,21 @@ impl When {
 pub struct Timing {
     pub start: When,
     pub start_paused: bool,
+    #[serde(rename = "resume_after_ns", with = "in_nanos::optional")]
     pub resume_after: Option<Duration>,
+    #[serde(rename = "duration_ns", with = "in_nanos::optional")]
     pub duration: Option<Duration>,
-    /// Counted from the start. An open-ended window ends at `None`.
-    pub windows: Vec<(Duration, Option<Duration>)>,
+    pub windows: Vec<Window>,
+}
+
+/// Counted from the start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Window {
+    #[serde(rename = "from_ns", with = "in_nanos")]
+    pub from: Duration,
+    /// `None` if it is open-ended.
+    #[serde(rename = "to_ns", with = "in_nanos::optional")]
+    pub to: Option<Duration>,
 }
 
 impl Timing {
@@ -79,9 +93,9 @@ impl Timing {
         let mut asked = self.windows.clone();
         asked.sort();
         let mut windows = Vec::new();
-        for (from, to) in asked {
+        for Window { from, to } in asked {
             let end = to.map_or(FleetTime::NEVER, |to| start + to);
-            crate::time::push_merged(&mut windows, Span::new(start + from, end));
+            push_merged(&mut windows, Span::new(start + from, end));
         }
         for window in &windows {
             timeline.apply(Edit::Switch(window.start, Gate::On));
@@ -175,8 +189,8 @@ mod tests {
 
     #[test]
     fn windows_are_sorted_and_merged_and_the_last_ends_the_recording() {
-        let windows =
-            [(10, 20), (1, 3), (2, 5)].map(|(from, to)| (seconds(from), Some(seconds(to))));
+        let windows = [(10, 20), (1, 3), (2, 5)]
+            .map(|(from, to)| Window { from: seconds(from), to: Some(seconds(to)) });
         let timing = Timing { windows: windows.to_vec(), ..Timing::default() };
         assert_eq!(resolved(timing), (vec![(1, 5), (10, 20)], Some(20)));
     }

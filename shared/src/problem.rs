@@ -2,6 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+/// The exit status when fleetprof itself has failed.
+pub const OWN_FAILURE: u8 = 125;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
@@ -35,7 +38,7 @@ impl Problem {
     pub fn exit_status(&self) -> u8 {
         match self.kind {
             Kind::Usage => 2,
-            Kind::Failure => 125,
+            Kind::Failure => OWN_FAILURE,
             Kind::CannotExecute => 126,
             Kind::CommandNotFound => 127,
         }

@@ -10,6 +10,38 @@ pub fn nanos(duration: Duration) -> i64 {
     i64::try_from(duration.as_nanos()).unwrap_or(i64::MAX)
 }
 
+/// For `serde(with)`: a duration as a number of nanoseconds, like every other in a result.
+pub mod in_nanos {
+    use serde::{Deserializer, Serializer};
+
+    use super::{Deserialize, Duration, Serialize, nanos};
+
+    pub fn serialize<S: Serializer>(duration: &Duration, to: S) -> Result<S::Ok, S::Error> {
+        (nanos(*duration) as u64).serialize(to)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+        u64::deserialize(from).map(Duration::from_nanos)
+    }
+
+    pub mod optional {
+        use super::{Deserialize, Deserializer, Duration, Serialize, Serializer, nanos};
+
+        pub fn serialize<S: Serializer>(
+            duration: &Option<Duration>,
+            to: S,
+        ) -> Result<S::Ok, S::Error> {
+            duration.map(|duration| nanos(duration) as u64).serialize(to)
+        }
+
+        pub fn deserialize<'de, D: Deserializer<'de>>(
+            from: D,
+        ) -> Result<Option<Duration>, D::Error> {
+            Ok(Option::deserialize(from)?.map(Duration::from_nanos))
+        }
+    }
+}
+
 /// This machine's wall clock, in nanoseconds since the Unix epoch.
 pub fn wall_clock_ns() -> i64 {
     match SystemTime::now().duration_since(UNIX_EPOCH) {

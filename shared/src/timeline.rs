@@ -65,6 +65,12 @@ impl Timeline {
         }
     }
 
+    pub fn is_on_during(&self, span: Span<FleetTime>) -> bool {
+        let later = &self.switches[self.switches.partition_point(|(at, _)| *at <= span.start)..];
+        let changes = later.iter().map(|(at, _)| *at).take_while(|at| *at < span.end);
+        changes.chain([span.start]).any(|at| self.gate_at(at) == Gate::On)
+    }
+
     /// The spans that are on. The last ends at [`FleetTime::NEVER`] if nothing ends it yet.
     pub fn windows(&self) -> Vec<Span<FleetTime>> {
         let end = self.end.unwrap_or(FleetTime::NEVER);

@@ -9,7 +9,7 @@ use std::time::Duration;
 use fleetprof::api::Control;
 use fleetprof::raw_log::{NodeRecord, Record};
 use fleetprof_shared::clock::ClockMap;
-use fleetprof_shared::plan::Timing;
+use fleetprof_shared::plan::{Timing, Window};
 use fleetprof_shared::time::{FleetTime, NodeTime, Span, clip, nanos, push_merged};
 use fleetprof_shared::timeline::Timeline;
 
@@ -134,7 +134,9 @@ fn on_a_slow_lossy_lopsided_network_the_bound_holds_and_each_batch_is_stored_onc
 #[test]
 fn partitions_and_coordinator_restarts_cost_a_planned_timeline_nothing() {
     for seed in 0..60 {
-        let windows = vec![(ms(1_000), Some(ms(9_000))), (ms(14_000), Some(ms(20_000)))];
+        let windows = [(1_000, 9_000), (14_000, 20_000)]
+            .map(|(from, to)| Window { from: ms(from), to: Some(ms(to)) })
+            .to_vec();
         let conditions = Conditions { delay: ms(1), jitter: ms(1), loss: 0.02 };
         let mut world = World::new(seed, 5, conditions, Timing { windows, ..Timing::default() });
         for node in 0..3 {

@@ -4,7 +4,9 @@ use std::fs;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::support::fleet::{TICKET, address_in, detach, fleet, join, serve, wait_for_online};
+use crate::support::fleet::{
+    TICKET, address_in, detach, fleet, id_of, join, serve, wait_for_online,
+};
 use crate::support::process::is_alive;
 use crate::support::relay::Relay;
 use crate::support::results::Tables;
@@ -65,7 +67,7 @@ fn replaying_the_raw_log_gives_the_live_tables_with_no_node_and_no_binary() {
     sandbox.run(&format!("mark --name here {recording}"));
     let live = fetch(&sandbox, &recording, "live");
     assert!(!live.under("spin_60").is_empty());
-    let stored = sandbox.path("state/recordings").join(recording.split(' ').next().unwrap());
+    let stored = sandbox.path("state/recordings").join(id_of(&recording));
     let manifest = || {
         serde_json::from_slice::<serde_json::Value>(
             &fs::read(stored.join("manifest.json")).unwrap(),
@@ -120,7 +122,7 @@ fn a_node_that_is_cut_off_keeps_to_the_timeline_and_is_merged_in_when_it_returns
     relay.set_cut(false);
     sandbox.wait_for_nodes(&recording, "exit_code", |_, code| code == "0");
     wait_until("the spool to be released", || spooled_batches(&sandbox, "n2") == 0);
-    let stored = format!("state/recordings/{}", recording.split(' ').next().unwrap());
+    let stored = format!("state/recordings/{}", id_of(&recording));
     wait_until("the tables to be rewritten", || {
         sandbox.json(&format!("report {stored}"))["nodes"][1]["exit_code"] == 0
     });
@@ -188,4 +190,28 @@ fn samples_lost_to_a_stalled_agent_are_counted_even_at_the_very_end() {
         node.lost_samples > 500 && (1300..3000).contains(&(node.samples + node.lost_samples)),
         "{node:?}"
     );
+}
+
+#[test]
+fn a_batch_that_the_spool_cannot_take_leaves_a_counted_gap_and_no_orphaned_stack() {
+    let sandbox = Sandbox::new();
+    sandbox.build("waiter", &[]);
+    let _fleet = fleet(&sandbox, 1);
+    let recording = detach(&sandbox, "--start-paused -- ./waiter");
+    // A folder in the place of the segment's first batch, which has the dictionary, fails its write.
+    let spool = sandbox.path(".local/state/fleetprof/agents/n1/spool").join(id_of(&recording));
+    sandbox.wait_for_state(&recording, "paused");
+    fs::create_dir(spool.join("1-0-0.batch")).unwrap();
+    sandbox.run(&format!("resume {recording}")).exits(0);
+    sandbox.wait_for_samples(&recording);
+    sandbox.touch("done");
+
+    let tables = fetch(&sandbox, &recording, "out");
+    let node = &tables.nodes[0];
+    assert!(
+        node.lost_samples > 0
+            && node.warnings.iter().chain(&node.reason).any(|text| text.contains("spool")),
+        "{node:?}"
+    );
+    assert!(tables.under("main").len() as i64 > node.samples * 9 / 10);
 }

@@ -6,7 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::support::fleet::{TICKET, detach, fleet, join, serve, start_agent, wait_for_online};
+use crate::support::fleet::{
+    TICKET, detach, fleet, id_of, join, serve, start_agent, wait_for_online,
+};
 use crate::support::process::{Running, column};
 use crate::support::sandbox::{Sandbox, project};
 use crate::support::wait_until;
@@ -78,7 +80,7 @@ fn two_detached_recordings_share_the_agents_and_are_controlled_apart() {
     sandbox.run(&format!("stop {TICKET}")).exits(2).says("say which recording");
     assert_eq!(states(), ["running", "cancelled"]);
     sandbox.run(&format!("fetch {dropped} -o nothing")).exits(2).says("cancelled");
-    let dropped_folder = sandbox.path("state/recordings").join(dropped.split(' ').next().unwrap());
+    let dropped_folder = sandbox.path("state/recordings").join(id_of(&dropped));
     wait_until("the data to be discarded", || fs::read_dir(&dropped_folder).unwrap().count() == 1);
 
     let mut fetch = sandbox.start(&format!("fetch {kept} -o out"));

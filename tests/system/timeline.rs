@@ -1,5 +1,7 @@
 //! The options that plan a timeline.
 
+use fleetprof::raw_log::{LogReader, NodeRecord, Record};
+use fleetprof_shared::batch::Batch;
 use fleetprof_shared::time::wall_clock_ns;
 
 use crate::support::sandbox::Sandbox;
@@ -73,4 +75,20 @@ fn a_frequency_above_the_kernels_cap_is_lowered_aloud() {
         node.frequency_hz.unwrap() <= 100_000
             && node.warnings[0].contains("perf_event_max_sample_rate")
     );
+}
+
+#[test]
+fn a_long_pause_really_stops_the_sampling() {
+    let sandbox = Sandbox::new();
+    sandbox.build("split", &[]);
+    sandbox.run("record --kill --window 0..0.2 --window 3..3.2 -o out -- ./split 60").exits(0);
+    let mut log = LogReader::open(&sandbox.path("out")).unwrap();
+    let mut shipped = 0;
+    while let Some(record) = log.next_before(u64::MAX).unwrap() {
+        if let Record::Node(_, NodeRecord::Batch { bytes, .. }) = record {
+            shipped += Batch::decode(&bytes).unwrap().samples.len();
+        }
+    }
+    let kept = sandbox.tables("out").samples.len();
+    assert!(kept < shipped && shipped < 1000, "{shipped} samples were taken to keep {kept}");
 }

@@ -37,7 +37,10 @@ impl Link {
         let sessions = self.sessions.clone();
         let stopped = async {
             // Ctrl-C reaches an embedded agent too, but it is for `record` to act on.
-            while signals.next().await > 0 && embedded {}
+            if embedded {
+                return std::future::pending().await;
+            }
+            signals.next().await;
             wind_up(&sessions).await;
         };
         let mut current = None;
@@ -103,12 +106,14 @@ async fn nudge(connection: Connection, id: RecordingId) -> Result<()> {
     send(&mut connection.open_uni().await?, &Nudge(id)).await
 }
 
-/// Seals what has been sampled. Launched commands are left running.
+/// Seals what has been sampled. Launched commands are left running. One that is still held just
+/// goes with this process, so that the next agent can be armed for it afresh.
 async fn wind_up(sessions: &Sessions) {
-    sessions.all().iter().for_each(|session| session.halt("its agent was stopped"));
+    let begun: Vec<_> = sessions.all().into_iter().filter(|session| session.has_begun()).collect();
+    begun.iter().for_each(|session| session.halt("its agent was stopped"));
     let deadline = Instant::now() + HAND_OVER;
     while Instant::now() < deadline
-        && !sessions.all().iter().all(|session| session.has_handed_over_everything())
+        && !begun.iter().all(|session| session.has_handed_over_everything())
     {
         sleep(Duration::from_millis(20)).await;
     }

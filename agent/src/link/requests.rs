@@ -10,6 +10,7 @@ use fleetprof_shared::clock::{node_now, wall_shift_ns};
 use fleetprof_shared::messages::AgentRequest;
 use fleetprof_shared::net::{answer, receive};
 use fleetprof_shared::problem::Problem;
+use fleetprof_shared::threads::blocking;
 use quinn::{RecvStream, SendStream};
 
 use crate::session::Sessions;
@@ -37,7 +38,7 @@ async fn respond(
             Ok(())
         }
         AgentRequest::Arm(id, assignment) => {
-            answer(out, blocking(move || sessions.arm(id, &assignment)).await).await
+            answer(out, off_thread(move || sessions.arm(id, &assignment)).await).await
         }
         AgentRequest::Steer(id, steering) => {
             let heard =
@@ -45,7 +46,7 @@ async fn respond(
             answer(out, heard.map_err(Problem::from)).await
         }
         AgentRequest::Pull(id, pull) => {
-            answer(out, blocking(move || sessions.get(&id)?.pull(pull)).await).await
+            answer(out, off_thread(move || Ok(sessions.get(&id)?.pull(pull))).await).await
         }
         AgentRequest::Processes(id) => {
             answer(out, sessions.get(&id).map(|session| session.processes()).map_err(Problem::from))
@@ -66,11 +67,10 @@ async fn respond(
     }
 }
 
-async fn blocking<T: Send + 'static>(
+async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T, Problem> {
-    let outcome = tokio::task::spawn_blocking(work).await.map_err(anyhow::Error::from)?;
-    Ok(outcome?)
+    Ok(blocking(work).await?)
 }
 
 /// The coordinator checks the digest, so a read that fails or a file that changed does no harm.

@@ -7,7 +7,7 @@ use std::thread;
 
 use anyhow::Result;
 use fleetprof_shared::clock::boot_id;
-use fleetprof_shared::messages::{Armed, Assignment};
+use fleetprof_shared::messages::{Armed, Assignment, CommandState};
 use fleetprof_shared::names::{NodeName, RecordingId};
 use fleetprof_shared::plan::Target;
 use rustix::process::Rlimit;
@@ -18,7 +18,7 @@ use super::pipeline::Pipeline;
 use super::{Session, command};
 use crate::collect::hotspots;
 use crate::perf::Events;
-use crate::spool::Spool;
+use crate::spool::{Begun, Spool};
 use crate::target::Launch;
 
 /// What the agent's own options decide for every recording.
@@ -54,6 +54,7 @@ impl Session {
         let mut armed = Armed { boot_id: boot_id(), ..Armed::default() };
         let event = hotspots::event(assignment.sampling, &mut armed.warnings);
         let events = Events::open(held.pid(), &event, settings.siblings, &mut armed)?;
+        spool.stage_begun(&Begun { armed: armed.clone(), command: CommandState::Running })?;
         let session = Arc::new(Self::new(id, armed, spool, nudges)?);
 
         let (rounds_in, rounds_out) = queue();

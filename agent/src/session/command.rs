@@ -4,37 +4,35 @@ use std::sync::mpsc::Receiver;
 
 use fleetprof_shared::clock::node_now;
 use fleetprof_shared::messages::CommandState;
+use fleetprof_shared::threads::lock;
 
 use super::Session;
-use crate::lock;
 use crate::spool::Begun;
 use crate::target::HeldCommand;
 
 pub fn supervise(session: &Session, held: HeldCommand, go: &Receiver<()>) {
-    let save = |command| {
-        if let Err(error) =
-            session.spool.save_begun(&Begun { armed: session.armed.clone(), command })
-        {
-            tracing::debug!("cannot note the command's state: {error:#}");
+    let outcome = match go.recv().map(|()| session.spool.commit_begun()) {
+        Ok(Ok(())) => run(session, held),
+        Ok(Err(error)) => {
+            session.halt(&format!("its spool could not note the launch: {error:#}"));
+            CommandState::NeverRan
         }
-    };
-    let outcome = if go.recv().is_ok() {
-        save(CommandState::Running);
-        session.state().progress.command = CommandState::Running;
-        let (status, at) = (held.run(), node_now());
-        let killed = session.state().killed;
-        let outcome = status.map_or(CommandState::Unknown, |status| CommandState::Exited {
-            status,
-            at,
-            killed,
-        });
-        save(outcome);
-        outcome
-    } else {
-        CommandState::NeverRan
+        Err(_never_told_to) => CommandState::NeverRan,
     };
     // The exit may end this agent, so it is not announced while children are still being ended.
     let _ending = lock(&session.ending);
     session.state().progress.command = outcome;
     session.nudge();
+}
+
+fn run(session: &Session, held: HeldCommand) -> CommandState {
+    session.state().progress.command = CommandState::Running;
+    let (status, at) = (held.run(), node_now());
+    let killed = session.state().killed;
+    let command =
+        status.map_or(CommandState::Unknown, |status| CommandState::Exited { status, at, killed });
+    // Only a restarted agent reads this, and without it says that the status is unknown.
+    let begun = Begun { armed: session.armed.clone(), command };
+    let _ = session.spool.stage_begun(&begun).and_then(|()| session.spool.commit_begun());
+    command
 }

@@ -15,10 +15,12 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::Result;
+use fleetprof_shared::clock::node_now;
 use fleetprof_shared::digest::Digest;
 use fleetprof_shared::messages::{Armed, CommandState, ProcessInfo, Progress, Pull, Pulled};
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::steering::Steering;
+use fleetprof_shared::threads::lock;
 use rustc_hash::FxHashMap;
 use rustix::event::{EventfdFlags, eventfd};
 use tokio::sync::mpsc::UnboundedSender;
@@ -26,7 +28,6 @@ use tokio::sync::mpsc::UnboundedSender;
 pub use arm::Settings;
 pub use registry::Sessions;
 
-use crate::lock;
 use crate::spool::Spool;
 use crate::target::Family;
 
@@ -123,11 +124,18 @@ impl Session {
         let _ = rustix::io::write(&self.wake, &1u64.to_ne_bytes());
     }
 
-    /// Reads the disk.
-    pub fn pull(&self, pull: Pull) -> Result<Pulled> {
+    /// Reads the disk. If that fails the node stays undrained, and the next pull tries again.
+    pub fn pull(&self, pull: Pull) -> Pulled {
         let mut pulled = Pulled { progress: self.state().progress.clone(), ..Pulled::default() };
-        self.spool.serve(pull, &mut pulled)?;
-        Ok(pulled)
+        if let Err(error) = self.spool.serve(pull, &mut pulled) {
+            pulled.progress.drained = false;
+            pulled.progress.trouble = Some(format!("its spool could not be read: {error:#}"));
+        }
+        pulled
+    }
+
+    pub fn has_begun(&self) -> bool {
+        self.state().progress.command != CommandState::Held
     }
 
     pub fn processes(&self) -> Vec<ProcessInfo> {
@@ -156,7 +164,10 @@ impl Session {
     fn end_survivors_if_asked(&self) {
         let _ending = lock(&self.ending);
         let mut state = self.state();
-        let asked = state.steering.as_ref().is_some_and(|steering| steering.kill);
+        // An agent that is stopped early has ended its sampling, but not the recording.
+        let is_due =
+            |steering: &Arc<Steering>| steering.kill && steering.directive(node_now()).finished;
+        let asked = state.steering.as_ref().is_some_and(is_due);
         if let Some(survivors) = state.survivors.take_if(|_| asked) {
             state.killed = true;
             drop(state);

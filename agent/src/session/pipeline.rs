@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use fleetprof_shared::batch::{Account, BatchKey, Loss, Pid};
 use fleetprof_shared::clock::node_now;
-use fleetprof_shared::messages::CommandState;
 use fleetprof_shared::time::{NodeTime, push_merged};
 
 use super::Session;
@@ -77,11 +76,8 @@ impl Pipeline {
 
         let mut pids: Vec<_> =
             self.stacks.live_processes().iter().map(|process| Pid(process.pid)).collect();
-        // The kernel stops following a command that executes a setuid program, but it still runs.
-        pids.extend(
-            (self.session.state().progress.command == CommandState::Running)
-                .then_some(self.launched),
-        );
+        // The command may be yet to exec, or be a setuid program that the kernel stopped following.
+        pids.extend((!self.session.state().progress.command.is_over()).then_some(self.launched));
         let survivors = Family::of(pids.into_iter());
         self.session.state().survivors = Some(survivors);
         self.session.end_survivors_if_asked();

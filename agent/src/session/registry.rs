@@ -10,10 +10,10 @@ use fleetprof_shared::files::create_private_folder;
 use fleetprof_shared::messages::{Armed, Assignment};
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::problem::Problem;
+use fleetprof_shared::threads::lock;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::{Session, Settings};
-use crate::lock;
 use crate::spool::Spool;
 
 pub struct Sessions {

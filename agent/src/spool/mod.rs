@@ -11,9 +11,8 @@ use anyhow::{Context, Result, ensure};
 use fleetprof_shared::batch::{BatchKey, verify};
 use fleetprof_shared::files::{create_private_folder, read_if_present};
 use fleetprof_shared::messages::{Armed, CommandState, OUTPUT_STREAMS, Pull, Pulled};
+use fleetprof_shared::threads::lock;
 use serde::{Deserialize, Serialize};
-
-use crate::lock;
 
 /// Days of samples for a small node. Past it, new batches are counted as lost.
 const CAPACITY: u64 = 1 << 30;
@@ -22,6 +21,7 @@ const CAPACITY: u64 = 1 << 30;
 const PULL_BYTES: usize = 1 << 20;
 
 const BEGUN: &str = "begun.json";
+const STAGED: &str = "begun.staged";
 
 /// Written before the command is let go, so that a restarted agent never runs it again.
 #[derive(Serialize, Deserialize)]
@@ -113,10 +113,15 @@ impl Spool {
         Ok([File::open("/dev/null")?, create(OUTPUT_STREAMS[0])?, create(OUTPUT_STREAMS[1])?])
     }
 
-    pub fn save_begun(&self, begun: &Begun) -> Result<()> {
-        let staged = self.folder.join("begun.new");
-        fs::write(&staged, serde_json::to_vec(begun)?)?;
-        Ok(fs::rename(staged, self.folder.join(BEGUN))?)
+    /// Writes the note, for [`Self::commit_begun`] to put in place.
+    pub fn stage_begun(&self, begun: &Begun) -> Result<()> {
+        let staged = fs::write(self.folder.join(STAGED), serde_json::to_vec(begun)?);
+        staged.with_context(|| format!("cannot write to the spool in {}", self.folder.display()))
+    }
+
+    /// Needs no free space, and hardly any time.
+    pub fn commit_begun(&self) -> Result<()> {
+        Ok(fs::rename(self.folder.join(STAGED), self.folder.join(BEGUN))?)
     }
 
     /// `None` if the command never began.

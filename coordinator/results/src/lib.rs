@@ -3,6 +3,7 @@
 //! Analysis sees only the Parquet tables, so a user can reproduce in SQL whatever it shows.
 
 mod column;
+pub mod layout;
 pub mod manifest;
 mod reader;
 pub mod render;

@@ -12,6 +12,7 @@ use parquet::arrow::arrow_writer::ArrowWriterOptions;
 use parquet::basic::{Compression, Encoding, ZstdLevel};
 use parquet::file::properties::WriterProperties;
 
+use crate::layout::raw_folder;
 use crate::tables::Table;
 
 const BUFFERED_ROWS: usize = 4096;
@@ -30,7 +31,7 @@ pub struct TableWriter<T> {
 
 impl<T: Table> TableWriter<T> {
     pub fn create(result: &Path, recording: &str) -> Result<Self> {
-        let staged = result.join("raw").join(format!("{}.staged", T::NAME));
+        let staged = raw_folder(result).join(format!("{}.staged", T::NAME));
         let file =
             File::create(&staged).with_context(|| format!("cannot create {}", staged.display()))?;
         let properties = WriterProperties::builder()
@@ -99,7 +100,7 @@ mod tests {
     #[test]
     fn rows_of_every_column_type_read_back() {
         let result = tempfile::tempdir().unwrap();
-        fs::create_dir(result.path().join("raw")).unwrap();
+        fs::create_dir(raw_folder(result.path())).unwrap();
         let nodes = vec![
             NodeRow::default(),
             NodeRow {

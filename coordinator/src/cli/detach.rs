@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
+use fleetprof_shared::problem::OWN_FAILURE;
 use rustix::stdio::{dup2_stderr, dup2_stdout};
 
 use super::output::emit;
@@ -24,7 +25,7 @@ pub fn run() -> Result<u8> {
     let mut id = String::new();
     stdout.read_to_string(&mut id)?;
     if id.is_empty() {
-        return Ok(child.wait()?.code().map_or(125, |code| code as u8));
+        return Ok(child.wait()?.code().map_or(OWN_FAILURE, |code| code as u8));
     }
     emit(&id).map(|()| 0)
 }

@@ -1,5 +1,9 @@
 //! `record`: an ordinary client, of a standing coordinator or of one that it starts for itself.
 
+use std::cell::Cell;
+use std::ops::ControlFlow;
+use std::pin::pin;
+
 use anyhow::Result;
 use fleetprof_agent::StopSignals;
 use fleetprof_results::ResultFolder;
@@ -9,6 +13,7 @@ use fleetprof_results::report::Report;
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::plan::When;
 use fleetprof_shared::ticket::Role;
+use tokio::time::{Duration, sleep};
 
 use super::detach;
 use super::output::{emit, say};
@@ -20,6 +25,7 @@ use crate::local::Embedded;
 use crate::local::result_folder::ClaimedFolder;
 
 const SUMMARY_FUNCTIONS: usize = 10;
+const CANCEL_PATIENCE: Duration = Duration::from_secs(10);
 
 pub async fn run(args: RecordArgs) -> Result<u8> {
     let order = args.to_order()?;
@@ -80,12 +86,9 @@ impl Run {
         args: &RecordArgs,
         folder: Option<&ClaimedFolder>,
     ) -> Result<u8> {
-        let created: Created = tokio::select! {
-            created = self.client.call(Request::Create(Box::new(order))) => created?,
-            signal = self.signals.next() => {
-                let _ = self.send(Control::Cancel).await;
-                return Ok(128 + signal as u8);
-            }
+        let created = match self.create(order).await? {
+            ControlFlow::Continue(created) => created,
+            ControlFlow::Break(signal) => return Ok(128 + signal as u8),
         };
         let place =
             folder.map(|folder| format!(", into {}", folder.path.display())).unwrap_or_default();
@@ -118,12 +121,48 @@ impl Run {
         }
     }
 
+    /// Breaks with the signal, if one comes before the recording is armed.
+    async fn create(&mut self, order: Order) -> Result<ControlFlow<i32, Created>> {
+        let was_sent = Cell::new(false);
+        let mut create = pin!(async {
+            was_sent.set(true);
+            self.client.call::<Created>(Request::Create(Box::new(order))).await
+        });
+        let signal = tokio::select! {
+            biased;
+            signal = self.signals.next() => signal,
+            created = &mut create => return created.map(ControlFlow::Continue),
+        };
+        // A cancel can overtake the order, and must then be given again.
+        let cancel = async {
+            while self.client.call::<Receipts>(request(&self.id, Control::Cancel)).await.is_err() {
+                sleep(Duration::from_millis(5)).await;
+            }
+        };
+        if was_sent.get() {
+            tokio::select! {
+                () = cancel => {}
+                Err(_never_created) = create => {}
+                () = sleep(CANCEL_PATIENCE) => say(format!("warning: could not cancel; try `fleetprof cancel {}`", self.id)),
+            }
+        }
+        Ok(ControlFlow::Break(signal))
+    }
+
     /// Until the result is written and the commands have ended.
     async fn follow(&mut self, folder: &ClaimedFolder, quiet: bool) -> Result<u8> {
         let (mut seen, mut interrupted_by, mut has_killed) = (None::<State>, None, false);
+        let mut unsent = None;
         let (overview, status) = loop {
+            let next = async {
+                if let Some(control) = unsent.clone() {
+                    self.client.insist::<Receipts>(&self.id, request(&self.id, control)).await?;
+                    unsent = None;
+                }
+                self.client.watch(&self.id, seen).await
+            };
             let overview = tokio::select! {
-                overview = self.client.watch(&self.id, seen) => overview?,
+                overview = next => overview?,
                 signal = self.signals.next() => {
                     // The first signal ends the recording, the next the command, and the next us.
                     let status = 128 + signal as u8;
@@ -131,7 +170,7 @@ impl Run {
                         return Ok(status);
                     }
                     has_killed = interrupted_by.replace(status).is_some() || seen.is_some_and(State::is_over);
-                    self.send(if has_killed { Control::Kill } else { Control::Stop }).await?;
+                    unsent = Some(if has_killed { Control::Kill } else { Control::Stop });
                     continue;
                 }
             };
@@ -205,8 +244,8 @@ impl Run {
         }
         Ok(())
     }
+}
 
-    async fn send(&self, control: Control) -> Result<Receipts> {
-        self.client.call(Request::Control(self.id.clone(), control, When::Now)).await
-    }
+fn request(id: &RecordingId, control: Control) -> Request {
+    Request::Control(id.clone(), control, When::Now)
 }

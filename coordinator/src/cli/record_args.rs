@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum, value_parser};
 use fleetprof_shared::digest::random_bytes;
-use fleetprof_shared::plan::{OsText, Plan, Sampling, Target, Timing};
+use fleetprof_shared::plan::{OsText, Plan, Sampling, Target, Timing, Window};
 use fleetprof_shared::problem::Problem;
 use fleetprof_shared::time::FleetTime;
 
@@ -61,7 +61,7 @@ pub struct RecordArgs {
     duration: Option<Duration>,
     /// Sample only in this span after the start, such as 10s..20s; repeatable
     #[arg(help_heading = "When", long, value_name = "FROM..TO", value_parser = units::window)]
-    window: Vec<(Duration, Option<Duration>)>,
+    window: Vec<Window>,
     /// End the command when the recording ends, rather than wait for it
     #[arg(help_heading = "When", long)]
     kill: bool,
@@ -144,7 +144,7 @@ impl RecordArgs {
     fn check(&self) -> Result<(), &'static str> {
         let is_standing = self.standing_ticket().is_some();
         let outlasts = |duration| {
-            self.window.iter().any(|(from, to)| *from >= duration || *to > Some(duration))
+            self.window.iter().any(|Window { from, to }| *from >= duration || *to > Some(duration))
         };
         let faults = [
             (

@@ -3,7 +3,7 @@
 use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
-use fleetprof_shared::plan::When;
+use fleetprof_shared::plan::{When, Window};
 use fleetprof_shared::time::FleetTime;
 use jiff::civil::{DateTime, Time};
 use jiff::{Timestamp, Zoned};
@@ -82,7 +82,7 @@ pub fn resume_delay(text: &str) -> Result<Duration, String> {
     }
 }
 
-pub fn window(text: &str) -> Result<(Duration, Option<Duration>), String> {
+pub fn window(text: &str) -> Result<Window, String> {
     let edges = text.split_once("..").filter(|(from, to)| !from.is_empty() || !to.is_empty());
     let (from, to) = edges
         .filter(|(_, to)| !to.starts_with('.'))
@@ -94,7 +94,7 @@ pub fn window(text: &str) -> Result<(Duration, Option<Duration>), String> {
             "a window must end after it begins; both count from the start, as in 10s..20s".into()
         );
     }
-    Ok((from, to))
+    Ok(Window { from, to })
 }
 
 pub fn time(text: &str) -> Result<FleetTime, String> {
@@ -200,8 +200,8 @@ mod tests {
     #[test]
     fn windows() {
         let seconds = Duration::from_secs_f64;
-        assert_eq!(window("0.5..1.5s"), Ok((seconds(0.5), Some(seconds(1.5)))));
-        assert_eq!(window("1m.."), Ok((seconds(60.0), None)));
+        assert_eq!(window("0.5..1.5s"), Ok(Window { from: seconds(0.5), to: Some(seconds(1.5)) }));
+        assert_eq!(window("1m.."), Ok(Window { from: seconds(60.0), to: None }));
         assert!(["..", "5s", "2..1", "1-2", "1...5"].into_iter().all(|text| window(text).is_err()));
     }
 

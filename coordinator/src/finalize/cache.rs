@@ -13,11 +13,11 @@ use fleetprof_shared::digest::{Digest, Hasher};
 use fleetprof_shared::files::create_private_folder;
 use fleetprof_shared::messages::AgentRequest;
 use fleetprof_shared::names::RecordingId;
+use fleetprof_shared::threads::{blocking, lock};
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 
 use crate::fleet::NodeLink;
-use crate::{blocking, lock};
 
 const CAPACITY: u64 = 4 << 30;
 

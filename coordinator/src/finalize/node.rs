@@ -89,7 +89,13 @@ impl NodeTrack {
         planned: &[Span<FleetTime>],
         streams: &mut Streams,
     ) -> Result<()> {
-        let Some(mut clock) = self.clock.take() else { return Ok(()) };
+        let Some(mut clock) = self.clock.take() else {
+            while let Some((_, batch)) = self.waiting.pop_front_if(|_| at_end) {
+                self.damage.get_or_insert("its clock was never measured".into());
+                self.row.lost_samples += batch.samples.len() as i64;
+            }
+            return Ok(());
+        };
         let frozen = clock.last().node;
         while let Some((key, batch)) =
             self.waiting.pop_front_if(|(_, batch)| at_end || batch.account.until <= frozen)
@@ -125,12 +131,16 @@ impl NodeTrack {
 
     fn cover(&mut self, enabled: &[Span<NodeTime>], clock: &ClockMap, planned: &[Span<FleetTime>]) {
         for span in enabled {
-            for window in
-                clip(planned, Span::new(clock.to_fleet(span.start), clock.to_fleet(span.end)))
-            {
+            let on_fleet = Span::new(clock.to_fleet(span.start), clock.to_fleet(span.end));
+            for window in clip(planned, on_fleet) {
                 push_merged(&mut self.windows, window);
+                // The margins are cut away, so their error is no part of the bound.
+                let kept = Span::new(
+                    span.start + window.start.since(on_fleet.start),
+                    span.end - on_fleet.end.since(window.end),
+                );
                 self.clock_error =
-                    self.clock_error.max(Some(clock.error_over(*span) + TIME_ROUNDING));
+                    self.clock_error.max(Some(clock.error_over(kept) + TIME_ROUNDING));
             }
         }
     }
@@ -189,8 +199,13 @@ impl NodeTrack {
     pub fn row(&self, planned: &[Span<FleetTime>]) -> NodeRow {
         let knot = self.clock.as_ref().map(ClockMap::last);
         let reason = self.shortfall(planned);
-        let agent_warnings =
-            self.armed.iter().flat_map(|armed| &armed.warnings).map(|text| text.as_str().into());
+        // Trouble that cost no window, or that the reason does not give, must still be told.
+        let is_untold =
+            |text: &&String| !reason.as_ref().is_some_and(|reason| reason.contains(*text));
+        let troubles = self.outcome.trouble.iter().chain(&self.damage).filter(is_untold);
+        let stated = self.armed.iter().flat_map(|armed| &armed.warnings).chain(troubles);
+        let warnings =
+            stated.map(|text| text.as_str().into()).chain(self.warnings.iter().cloned()).collect();
         NodeRow {
             status: match reason {
                 None => "complete".into(),
@@ -204,7 +219,7 @@ impl NodeTrack {
             clock_error_ns: self.clock_error.map(nanos).or(knot.map(|knot| knot.error_ns)),
             covered_ns: total_ns(&self.windows),
             exit_code: self.outcome.exit_code().map(i64::from),
-            warnings: agent_warnings.chain(self.warnings.iter().cloned()).collect(),
+            warnings,
             ..self.row.clone()
         }
     }

@@ -55,7 +55,7 @@ impl Replay {
         })
     }
 
-    /// Breaks if the log changes samples that are already published, which takes a new replay.
+    /// Breaks if rows that are already written would now be different, which takes a new replay.
     pub fn advance_to(&mut self, length: u64) -> Result<ControlFlow<()>> {
         while let Some(record) = self.log.next_before(length)? {
             match record {
@@ -92,7 +92,7 @@ impl Replay {
                         node.write_batches(false, &self.windows, streams)?;
                     }
                 }
-                Record::Header(_) | Record::CancelAt(_) => {}
+                Record::Header(_) | Record::CancelAt(_) | Record::KillOrdered => {}
             }
         }
         ensure!(
@@ -100,7 +100,9 @@ impl Replay {
             "the raw log is damaged at byte {}",
             self.log.position()
         );
-        Ok(ControlFlow::Continue(()))
+        let is_outdated =
+            self.streams.as_ref().is_some_and(|streams| streams.stacks.names.could_do_better());
+        Ok(if is_outdated { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
     }
 
     pub fn publish(&mut self) -> Result<()> {

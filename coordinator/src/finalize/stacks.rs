@@ -52,7 +52,7 @@ pub struct UsedStack {
 }
 
 pub struct Stacks {
-    names: Names,
+    pub names: Names,
     modules: Interned<Module, Text>,
     frames: Interned<Frame, Option<NamedFrame>>,
     nodes: Interned<StackNode, Option<Box<UsedStack>>>,

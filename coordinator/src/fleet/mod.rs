@@ -14,12 +14,12 @@ use fleetprof_shared::files::{read_if_present, write_private};
 use fleetprof_shared::messages::{AgentHello, NodeFacts};
 use fleetprof_shared::names::{Labels, NodeName};
 use fleetprof_shared::problem::Problem;
+use fleetprof_shared::threads::lock;
 use serde::{Deserialize, Serialize};
 
 pub use link::NodeLink;
 
 use crate::api::Selection;
-use crate::lock;
 
 /// What is remembered of a node while it is away.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -5,11 +5,9 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use fleetprof_results::layout::{raw_folder, subfolders};
 use fleetprof_results::manifest::MANIFEST;
-use fleetprof_results::tables;
 use fleetprof_shared::problem::Problem;
-
-use crate::raw_log::raw_folder;
 
 const PREFIX: &str = "fleetprof-";
 
@@ -76,7 +74,7 @@ impl Drop for ClaimedFolder {
         }
         // The command may have put files of its own here, so only ours are named.
         let _ = fs::remove_file(self.path.join(MANIFEST));
-        for ours in tables::NAMES.iter().chain(&["raw", "logs"]) {
+        for ours in subfolders() {
             let _ = fs::remove_dir_all(self.path.join(ours));
         }
         let _ = self.made.iter().try_for_each(fs::remove_dir);

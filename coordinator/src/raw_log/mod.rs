@@ -9,6 +9,7 @@ mod writer;
 
 use std::path::{Path, PathBuf};
 
+use fleetprof_results::layout::raw_folder;
 use fleetprof_shared::batch::BatchKey;
 use fleetprof_shared::clock::{FleetClock, Knot};
 use fleetprof_shared::messages::{Armed, CommandState, NodeFacts};
@@ -26,10 +27,6 @@ const MAGIC: &[u8] = b"fleetprof raw log 1\n";
 
 /// The length of a log that has no records.
 pub const EMPTY_LENGTH: u64 = MAGIC.len() as u64;
-
-pub fn raw_folder(result: &Path) -> PathBuf {
-    result.join("raw")
-}
 
 fn log_path(result: &Path) -> PathBuf {
     raw_folder(result).join("log")
@@ -58,8 +55,13 @@ pub enum Record {
     Header(Box<Header>),
     Started(Timeline),
     Edited(Edit),
-    Marked { at: FleetTime, name: String },
+    Marked {
+        at: FleetTime,
+        name: String,
+    },
     CancelAt(FleetTime),
+    /// The plan now has `kill`.
+    KillOrdered,
     Node(usize, NodeRecord),
 }
 

@@ -7,10 +7,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 
 use anyhow::{Context, Result};
+use fleetprof_results::layout::raw_folder;
 use fleetprof_shared::problem::Problem;
 use tokio::sync::oneshot;
 
-use super::{MAGIC, NodeRecord, Record, log_path, raw_folder};
+use super::{MAGIC, NodeRecord, Record, log_path};
 
 enum Command {
     Append(Record),
@@ -48,6 +49,8 @@ impl LogWriter {
             )?;
             file.set_len(length)?;
         }
+        // The process that wrote the last records may not have lived to sync them.
+        file.sync_data()?;
         file.seek(SeekFrom::Start(length))?;
         Self::start(file, path)
     }

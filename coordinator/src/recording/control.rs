@@ -10,6 +10,7 @@ use fleetprof_shared::time::FleetTime;
 use fleetprof_shared::timeline::{Edit, Gate};
 
 use super::Recording;
+use super::member::Member;
 use crate::api::{Control, Receipt};
 use crate::raw_log::Record;
 
@@ -82,12 +83,11 @@ impl Recording {
         match control {
             Control::Kill | Control::Stop | Control::Cancel => {
                 if control == Control::Kill {
-                    self.plan.kill = true;
-                    self.revision += 1;
+                    self.commit(Record::KillOrdered);
                 }
                 // A recording that is stopped before its start has nothing to keep.
                 if control == Control::Cancel || at <= start {
-                    if !self.cancelled && (self.has_wrapped_up || self.wrapping_up) {
+                    if !self.cancelled && self.has_begun_wrapping_up() {
                         return Err(Problem::usage(
                             "the recording has finished; delete its result instead",
                         ));
@@ -106,6 +106,10 @@ impl Recording {
                 let wanted = if control == Control::Pause { Gate::Off } else { Gate::On };
                 // Even a switch that changes nothing is kept: an earlier one may be scheduled later.
                 self.edit(Edit::Switch(at, wanted));
+                if control == Control::Resume {
+                    // A fresh knot just before the window keeps its bound tight.
+                    self.members.iter_mut().for_each(Member::hurry);
+                }
                 if !is_scheduled && (gate == Gate::On) == (wanted == Gate::On) {
                     return Ok(Some(if gate == Gate::On {
                         "it was not paused"
@@ -119,7 +123,7 @@ impl Recording {
     }
 
     pub fn receipts(&self, effect: &Effect) -> Vec<(NodeName, Receipt)> {
-        let receipt = |member: &super::member::Member| match member.heard {
+        let receipt = |member: &Member| match member.heard {
             Some((revision, heard_at)) if revision >= effect.revision => {
                 match heard_at.since(effect.at) {
                     late if effect.is_urgent && !late.is_zero() => Receipt::Late(late),

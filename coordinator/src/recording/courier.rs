@@ -6,14 +6,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use fleetprof_results::layout::logs_folder;
 use fleetprof_shared::batch::{BatchKey, Module, modules_of};
 use fleetprof_shared::clock::FleetClock;
 use fleetprof_shared::messages::{AgentRequest, OUTPUT_STREAMS, Pull, Pulled};
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::problem::Problem;
+use fleetprof_shared::threads::blocking;
 
 use super::{Call, Reply};
-use crate::blocking;
 use crate::finalize::BinaryCache;
 use crate::fleet::NodeLink;
 
@@ -25,8 +26,7 @@ pub struct Courier {
 }
 
 impl Courier {
-    /// An error is the coordinator's own, and ends the recording. The node's are replies.
-    pub async fn carry(&self, link: &NodeLink, call: Call) -> Result<Reply> {
+    pub async fn carry(&self, link: &NodeLink, call: Call) -> Reply {
         let id = self.id.clone();
         let reply = match call {
             Call::Arm(assignment) => {
@@ -34,17 +34,17 @@ impl Courier {
             }
             Call::Probe => link.probe(&self.clock).await.map(Reply::Probed),
             Call::Pull { acknowledged, keep } => {
-                self.pull(link, acknowledged, keep).await?.map(Reply::Pulled)
+                self.pull(link, acknowledged, keep).await.map(Reply::Pulled)
             }
             Call::Release => link.call(&AgentRequest::Release(id)).await.map(|()| Reply::Released),
         };
-        Ok(reply.unwrap_or_else(|error| match error.downcast::<Problem>() {
+        reply.unwrap_or_else(|error| match error.downcast::<Problem>() {
             Ok(problem) => Reply::Refused(problem),
             Err(error) => {
                 tracing::debug!(node = %link.hello.name, "a call failed: {error:#}");
                 Reply::Failed
             }
-        }))
+        })
     }
 
     async fn pull(
@@ -52,9 +52,9 @@ impl Courier {
         link: &NodeLink,
         acknowledged: Option<BatchKey>,
         keep: bool,
-    ) -> Result<Result<Pulled>> {
+    ) -> Result<Pulled> {
         let logs = OUTPUT_STREAMS
-            .map(|stream| self.result.join("logs").join(format!("{}.{stream}", link.hello.name)));
+            .map(|stream| logs_folder(&self.result).join(format!("{}.{stream}", link.hello.name)));
         let measured = logs.clone();
         let lengths =
             blocking(move || Ok(measured.map(|path| path.metadata().map_or(0, |log| log.len()))))
@@ -63,16 +63,18 @@ impl Courier {
             self.id.clone(),
             Pull { acknowledged, output_offsets: keep.then_some(lengths) },
         );
-        let mut pulled: Pulled = match link.call(&request).await {
-            Ok(pulled) => pulled,
-            Err(error) => return Ok(Err(error)),
-        };
+        let mut pulled: Pulled = link.call(&request).await?;
         let output = std::mem::take(&mut pulled.output);
         if output.iter().any(|bytes| !bytes.is_empty()) {
-            blocking(move || {
-                logs.iter().zip(output).try_for_each(|(path, bytes)| append(path, &bytes))
-            })
-            .await?;
+            let write =
+                move || logs.iter().zip(output).try_for_each(|(path, bytes)| append(path, &bytes));
+            if let Err(error) = blocking(write).await {
+                pulled.more_output = false;
+                pulled
+                    .progress
+                    .trouble
+                    .get_or_insert(format!("its output may be incomplete: {error:#}"));
+            }
         }
         // Binaries come before their batches are logged, so that finalization never waits for one.
         // A batch that cannot be read is logged all the same, and finalization reports it.
@@ -84,12 +86,12 @@ impl Courier {
                 && let Err(error) = self.cache.ensure(link, &self.id, content).await
             {
                 if link.is_closed() {
-                    return Ok(Err(anyhow::anyhow!("{error:#}")));
+                    anyhow::bail!("{error:#}");
                 }
                 tracing::warn!(node = %link.hello.name, "cannot fetch {path:?} for its names: {error:#}");
             }
         }
-        Ok(Ok(pulled))
+        Ok(pulled)
     }
 }
 

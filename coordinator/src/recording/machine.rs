@@ -5,7 +5,7 @@ use std::time::Duration;
 use fleetprof_shared::plan::Plan;
 use fleetprof_shared::problem::Problem;
 use fleetprof_shared::steering::Steering;
-use fleetprof_shared::time::FleetTime;
+use fleetprof_shared::time::{FleetTime, Span};
 use fleetprof_shared::timeline::{Edit, Timeline};
 
 use super::member::{Member, Situation};
@@ -20,6 +20,19 @@ const PACE_PER_NODE: Duration = Duration::from_millis(2);
 /// How much of the past a node is told, to allow for its clock error.
 const STEERING_HISTORY: Duration = Duration::from_secs(60);
 
+/// The most time between clock knots while no window is near. A resume can come at any moment of a
+/// pause, and its bound would suffer from an old knot, but none can come before the start.
+const PAUSED_PROBE_GAP: Duration = Duration::from_secs(5);
+const SCHEDULED_PROBE_GAP: Duration = Duration::from_secs(60);
+
+/// Once a recording has an ending, no later trouble changes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Ending {
+    NotYet,
+    Published,
+    WithoutResult,
+}
+
 #[derive(Debug)]
 pub struct Recording {
     pub(super) plan: Plan,
@@ -32,8 +45,8 @@ pub struct Recording {
     pub(super) cancel_at: Option<FleetTime>,
     pub(super) cancelled: bool,
     pub(super) failure: Option<Problem>,
-    /// A result was published, or the data discarded, at least once.
-    pub(super) has_wrapped_up: bool,
+    pub(super) ending: Ending,
+    /// A publish or discard is under way.
     pub(super) wrapping_up: bool,
     /// The log has something that the tables lack.
     pub(super) tables_are_stale: bool,
@@ -51,7 +64,7 @@ impl Recording {
             cancel_at: None,
             cancelled: false,
             failure: None,
-            has_wrapped_up: false,
+            ending: Ending::NotYet,
             wrapping_up: false,
             tables_are_stale: true,
             actions: Vec::new(),
@@ -73,13 +86,14 @@ impl Recording {
                     member.restore(record);
                 }
             }
+            Record::KillOrdered => self.plan.kill = true,
             Record::Header(_) | Record::Marked { .. } => {}
         }
     }
 
     /// Call after the last [`Self::restore`], saying whether the result had been finished.
     pub fn resume(&mut self, now: FleetTime, was_finished: bool) {
-        (self.has_wrapped_up, self.tables_are_stale) = (was_finished, !was_finished);
+        self.ending = if was_finished { Ending::Published } else { Ending::NotYet };
         for member in &mut self.members {
             member.written_off = was_finished && !member.outcome.all_stored;
         }
@@ -102,10 +116,13 @@ impl Recording {
     /// Acts on the passing of time and on the state of the fleet as a whole. Call it after each
     /// run of events, and every few tens of milliseconds.
     pub fn tick(&mut self, now: FleetTime) {
+        if self.is_stuck() {
+            return;
+        }
         if self.timeline.is_none() && !self.is_discarding() {
             self.try_to_start(now);
         }
-        if self.cancel_at.is_some_and(|at| at <= now) && !self.has_wrapped_up && !self.wrapping_up {
+        if self.cancel_at.is_some_and(|at| at <= now) && !self.has_begun_wrapping_up() {
             self.cancelled = true;
         }
         if !self.has_ended(now) && self.commands_are_over(now) {
@@ -126,8 +143,29 @@ impl Recording {
     }
 
     pub fn wrapped_up(&mut self, outcome: Result<(), Problem>) {
-        (self.wrapping_up, self.has_wrapped_up) = (false, true);
+        self.wrapping_up = false;
         self.failure = self.failure.take().or(outcome.err());
+        if self.ending == Ending::NotYet {
+            self.ending =
+                if self.is_discarding() { Ending::WithoutResult } else { Ending::Published };
+        }
+    }
+
+    pub(super) fn has_wrapped_up(&self) -> bool {
+        self.ending != Ending::NotYet
+    }
+
+    pub fn is_wrapping_up(&self) -> bool {
+        self.wrapping_up
+    }
+
+    pub(super) fn has_begun_wrapping_up(&self) -> bool {
+        self.wrapping_up || self.has_wrapped_up()
+    }
+
+    /// The result is good, but can no longer be added to. Nodes are left holding what they have.
+    pub(super) fn is_stuck(&self) -> bool {
+        self.ending == Ending::Published && self.failure.is_some()
     }
 
     /// Ends the recording with no result. Commands that have begun are still waited for.
@@ -169,10 +207,20 @@ impl Recording {
     }
 
     fn situation<'a>(&self, now: FleetTime, plan: &'a Plan) -> Situation<'a> {
+        let pace = PACE.max(PACE_PER_NODE * self.members.len() as u32);
+        let probe_gap = match &self.timeline {
+            Some(timeline) if timeline.has_ended(now) => Duration::MAX,
+            Some(timeline) if now + pace * 3 < timeline.start() => SCHEDULED_PROBE_GAP,
+            Some(timeline) if !timeline.is_on_during(Span::new(now - pace, now + pace * 3)) => {
+                PAUSED_PROBE_GAP
+            }
+            _ => Duration::ZERO,
+        };
         Situation {
             now,
             plan,
-            pace: PACE.max(PACE_PER_NODE * self.members.len() as u32),
+            pace,
+            probe_gap,
             ended: self.has_ended(now),
             discarding: self.is_discarding(),
             called_off: self.timeline.is_none() && self.is_discarding(),
@@ -180,6 +228,9 @@ impl Recording {
     }
 
     fn advance(&mut self, now: FleetTime, node: usize) {
+        if self.is_stuck() {
+            return;
+        }
         let situation = self.situation(now, &self.plan);
         let member = &mut self.members[node];
         if let Some((timeline, knot)) = self.timeline.as_ref().zip(member.clock.last_knot())

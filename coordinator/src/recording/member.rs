@@ -36,6 +36,8 @@ pub(super) struct Situation<'a> {
     pub plan: &'a Plan,
     /// The time between pulls.
     pub pace: Duration,
+    /// A pull that brings nothing is followed by a probe only if the last knot is this old.
+    pub probe_gap: Duration,
     pub ended: bool,
     /// The data is unwanted, and nodes are followed only for their commands.
     pub discarding: bool,
@@ -101,7 +103,13 @@ impl Member {
 
     pub fn restore(&mut self, record: NodeRecord) {
         match record {
-            NodeRecord::Armed(armed) => self.armed = Some(armed),
+            NodeRecord::Armed(armed) => {
+                // A node that rebooted before its command began is armed afresh, on a new clock.
+                if self.armed.as_ref().is_some_and(|before| before.boot_id != armed.boot_id) {
+                    self.clock = ClockFit::default();
+                }
+                self.armed = Some(armed);
+            }
             NodeRecord::Knot(knot) => self.clock = ClockFit::after(knot),
             NodeRecord::Batch { key, .. } => self.stored = Some(key),
             NodeRecord::Outcome(outcome) => self.outcome = outcome,
@@ -147,16 +155,28 @@ impl Member {
         }
         // The probe after the last pull closes the clock map.
         let busy = owes || self.step == Step::Probe;
-        let deadline = self.quiet_since.max(end) + grace.max(STALLED_AFTER);
-        self.takes_part() && busy && (now < deadline || (self.calling && self.step == Step::Pull))
+        self.takes_part() && busy && !self.is_stalled(now, end, grace)
     }
 
-    /// Whether the recording should stay alive for this node.
-    pub fn has_business(&self, now: FleetTime, grace: Duration) -> bool {
-        match self.is_online() {
-            true => self.step != Step::Rest || self.reconnected,
-            false => self.may_have_command_running() && !self.is_past_grace(now, grace),
+    fn is_stalled(&self, now: FleetTime, end: FleetTime, grace: Duration) -> bool {
+        // A pull can be long, when it has a large binary to fetch.
+        let is_being_pulled = self.calling && self.step == Step::Pull;
+        now >= self.quiet_since.max(end) + grace.max(STALLED_AFTER) && !is_being_pulled
+    }
+
+    /// Whether a recording that ended at `end` should stay alive for this node.
+    pub fn has_business(&self, now: FleetTime, end: FleetTime, grace: Duration) -> bool {
+        if !self.is_online() {
+            return self.may_have_command_running() && !self.is_past_grace(now, grace);
         }
+        let is_running = self.takes_part() && self.outcome.command == CommandState::Running;
+        is_running
+            || ((self.step != Step::Rest || self.reconnected) && !self.is_stalled(now, end, grace))
+    }
+
+    /// Makes the next pull, and so the next probe, come at once.
+    pub fn hurry(&mut self) {
+        self.pull_again = true;
     }
 
     /// Returns what must go in the log.
@@ -173,7 +193,7 @@ impl Member {
                 }
                 self.written_off |= matches!(event, Event::Gone);
             }
-            Event::Nudged => self.pull_again = true,
+            Event::Nudged => self.hurry(),
             Event::Steered { revision, heard_at } => {
                 self.steering = false;
                 self.steer_due = now + if heard_at.is_some() { RESTEER } else { RETRY };
@@ -200,12 +220,11 @@ impl Member {
         let mut records = Vec::new();
         match reply {
             Reply::Armed(armed) => {
-                // A node that rebooted before its command began is armed afresh, on a new clock.
-                if self.armed.as_ref().is_some_and(|before| before.boot_id != armed.boot_id) {
-                    self.clock = ClockFit::default();
-                }
-                if self.armed.as_ref() != Some(&armed) {
-                    records.push(NodeRecord::Armed(self.armed.insert(armed).clone()));
+                // An agent whose note was lost in a power cut knows less than we do.
+                let is_news = |known: &Armed| *known != armed && !armed.boot_id.is_empty();
+                if self.armed.as_ref().is_none_or(is_news) {
+                    records.push(NodeRecord::Armed(armed.clone()));
+                    self.restore(NodeRecord::Armed(armed));
                 }
                 (self.pull_again, self.steer_due) = (situation.ended, situation.now);
                 self.probe_next(situation);
@@ -244,12 +263,17 @@ impl Member {
         self.pull_again |= pulled.more_batches || pulled.more_output;
         self.output_is_stored = progress.command.is_over() && !pulled.more_output;
         self.outcome.command = progress.command;
-        if self.outcome.all_stored {
-            self.pull_next(situation);
-        } else {
-            self.outcome.trouble = self.outcome.trouble.take().or(progress.trouble);
-            self.outcome.all_stored = progress.drained && !pulled.more_batches;
+        self.outcome.trouble = self.outcome.trouble.take().or(progress.trouble);
+        let is_last = !self.outcome.all_stored && progress.drained && !pulled.more_batches;
+        self.outcome.all_stored |= is_last;
+        let knot_is_old = self
+            .clock
+            .last_knot()
+            .is_none_or(|knot| situation.now.since(knot.fleet) >= situation.probe_gap);
+        if is_last || (!self.outcome.all_stored && (knot_is_old || !records.is_empty())) {
             self.probe_next(situation);
+        } else {
+            self.pull_next(situation);
         }
         records
     }

@@ -2,24 +2,27 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
+use fleetprof_results::layout::{logs_folder, raw_folder};
 use fleetprof_results::manifest::{FORMAT, Manifest, State};
 use fleetprof_shared::messages::AgentRequest;
 use fleetprof_shared::names::{NodeName, RecordingId};
 use fleetprof_shared::problem::Problem;
+use fleetprof_shared::threads::{blocking, lock};
 use fleetprof_shared::time::FleetTime;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::courier::Courier;
 use super::{Action, Call, Event, Recording, Reply};
+use crate::api::Overview;
 use crate::finalize::{BinaryCache, Finalizer};
 use crate::fleet::{Fleet, NodeLink, Presence};
-use crate::raw_log::{Header, LogReader, LogWriter, Record, raw_folder};
-use crate::{blocking, lock};
+use crate::raw_log::{Header, LogReader, LogWriter, Record};
 
 const TICK: Duration = Duration::from_millis(25);
 
@@ -37,11 +40,14 @@ pub struct Runner {
     manifest: tokio::sync::Mutex<Manifest>,
     wants_tick: Notify,
     ticked: Notify,
+    has_returned: AtomicBool,
 }
 
 struct Live {
     machine: Recording,
     links: Vec<Option<NodeLink>>,
+    /// Nothing ticks any more, so nothing more may be taken from a node.
+    is_closed: bool,
 }
 
 impl Runner {
@@ -75,7 +81,9 @@ impl Runner {
 
     /// Carries on from a result folder's raw log. Blocks on the disk.
     pub fn reopen(result: PathBuf, cache: Arc<BinaryCache>) -> Result<Self> {
-        let manifest = Manifest::read(&result)?;
+        // Without an exit status it is reopened at the next start too, should this one be cut short.
+        let manifest = Manifest { exit_status: None, ..Manifest::read(&result)? };
+        manifest.write(&result)?;
         let mut reader = LogReader::open(&result)?;
         let mut header = reader.header()?;
         header.clock = header.clock.resumed();
@@ -98,13 +106,18 @@ impl Runner {
     ) -> Result<Self> {
         Ok(Self {
             indices: header.nodes.iter().map(|node| node.name.clone()).zip(0..).collect(),
-            live: Mutex::new(Live { machine, links: vec![None; header.nodes.len()] }),
+            live: Mutex::new(Live {
+                machine,
+                links: vec![None; header.nodes.len()],
+                is_closed: false,
+            }),
             finalizer: Finalizer::start(result.clone(), cache.clone(), log.synced_length())?,
             courier: Courier { id: header.id, result, clock: header.clock, cache },
             log,
             manifest: manifest.into(),
             wants_tick: Notify::new(),
             ticked: Notify::new(),
+            has_returned: AtomicBool::new(false),
         })
     }
 
@@ -126,7 +139,8 @@ impl Runner {
         loop {
             let (state, settled) = self.drive(|live, now| {
                 live.machine.tick(now);
-                (live.machine.state(now), live.machine.is_settled(now))
+                live.is_closed = live.machine.is_settled(now);
+                (live.machine.state(now), live.is_closed)
             });
             self.ticked.notify_waiters();
             if settled {
@@ -146,6 +160,15 @@ impl Runner {
         if let Err(error) = self.save_manifest(true).await {
             tracing::warn!("{error:#}");
         }
+        self.has_returned.store(true, Ordering::Release);
+        self.ticked.notify_waiters();
+    }
+
+    /// The exit status is held back until the manifest has it, since that is a client's cue to copy.
+    pub fn overview(&self, machine: &Recording, now: FleetTime) -> Overview {
+        let overview = machine.overview(now);
+        let has_returned = self.has_returned.load(Ordering::Acquire);
+        Overview { exit_status: overview.exit_status.filter(|_| has_returned), ..overview }
     }
 
     pub fn look<T>(&self, view: impl FnOnce(&Recording, FleetTime) -> T) -> T {
@@ -184,6 +207,7 @@ impl Runner {
         self.wants_tick.notify_one();
         self.drive(|live, now| {
             let (event, link) = match fleet.presence(name) {
+                _ if live.is_closed => return,
                 Presence::Online(link) if live.links[node].as_ref() == Some(&link) => return,
                 Presence::Online(link) => {
                     (Event::Online { boot_id: link.hello.facts.boot_id.clone() }, Some(link))
@@ -203,7 +227,12 @@ impl Runner {
     }
 
     fn deliver(self: &Arc<Self>, node: usize, event: Event) {
-        self.change(|machine, now| machine.handle(now, node, event));
+        self.wants_tick.notify_one();
+        self.drive(|live, now| {
+            if !live.is_closed {
+                live.machine.handle(now, node, event);
+            }
+        });
     }
 
     /// Steps the machine, and sets going whatever it asks for.
@@ -235,20 +264,16 @@ impl Runner {
     }
 
     async fn call(self: Arc<Self>, node: usize, link: Option<NodeLink>, call: Call) {
-        let carry = async {
-            let acknowledges = matches!(call, Call::Pull { .. } | Call::Release);
-            if acknowledges && self.look(|machine, _| machine.final_state() == State::Finished) {
-                self.synced().await?;
-            }
-            match link {
-                Some(link) => self.courier.carry(&link, call).await,
-                None => Ok(Reply::Failed),
+        let acknowledges = matches!(call, Call::Pull { .. } | Call::Release)
+            && self.look(|machine, _| machine.final_state() == State::Finished);
+        let reply = match (if acknowledges { self.synced().await } else { Ok(()) }, link) {
+            (Ok(()), Some(link)) => self.courier.carry(&link, call).await,
+            (Ok(()), None) => Reply::Failed,
+            (Err(problem), _) => {
+                self.change(|machine, now| machine.fail(now, problem));
+                Reply::Failed
             }
         };
-        let reply = carry.await.unwrap_or_else(|error| {
-            self.change(|machine, now| machine.fail(now, error.into()));
-            Reply::Failed
-        });
         self.deliver(node, Event::Replied(reply));
     }
 
@@ -273,7 +298,7 @@ impl Runner {
             self.finalizer.stop().await;
             let result = self.courier.result.clone();
             blocking(move || {
-                [raw_folder(&result), result.join("logs")].iter().try_for_each(|data| remove(data))
+                [raw_folder(&result), logs_folder(&result)].iter().try_for_each(|data| remove(data))
             })
             .await?;
         }

@@ -60,7 +60,7 @@ impl Recording {
         let Some(timeline) = self.timeline.clone() else {
             let cancelled = || Problem::failure("the recording was cancelled before it started");
             return self
-                .has_wrapped_up
+                .has_wrapped_up()
                 .then(|| Err(self.failure.clone().unwrap_or_else(cancelled)));
         };
         let left_out = self

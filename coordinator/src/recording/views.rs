@@ -3,19 +3,19 @@
 use fleetprof_results::manifest::State;
 use fleetprof_shared::messages::CommandState;
 use fleetprof_shared::names::RecordingId;
+use fleetprof_shared::problem::OWN_FAILURE;
 use fleetprof_shared::time::{FleetTime, nanos};
 use fleetprof_shared::timeline::{Gate, Timeline};
 
 use super::Recording;
+use super::machine::Ending;
 use super::member::Member;
 use crate::api::{NodeStatus, Overview};
-
-const OWN_FAILURE: u8 = 125;
 
 impl Recording {
     pub fn state(&self, now: FleetTime) -> State {
         match &self.timeline {
-            _ if self.has_wrapped_up => self.final_state(),
+            _ if self.has_wrapped_up() => self.final_state(),
             _ if self.has_ended(now) => State::Finalizing,
             Some(timeline) if now < timeline.start() => State::Scheduled,
             Some(timeline) if timeline.gate_at(now) == Gate::On => State::Running,
@@ -26,6 +26,7 @@ impl Recording {
 
     pub fn final_state(&self) -> State {
         match self.failure {
+            _ if self.ending == Ending::Published => State::Finished,
             _ if self.cancelled => State::Cancelled,
             Some(_) => State::Failed,
             None => State::Finished,
@@ -34,13 +35,14 @@ impl Recording {
 
     /// Nothing more will happen, unless an absent node returns.
     pub fn is_settled(&self, now: FleetTime) -> bool {
-        self.has_wrapped_up
-            && !self.wrapping_up
-            && !self.tables_are_stale
-            && !self.members.iter().any(|member| member.has_business(now, self.plan.grace))
+        let end = self.timeline.as_ref().and_then(Timeline::end).unwrap_or(now);
+        let has_business = |member: &Member| member.has_business(now, end, self.plan.grace);
+        let is_done = || !self.tables_are_stale && !self.members.iter().any(has_business);
+        self.has_wrapped_up() && !self.wrapping_up && (self.is_stuck() || is_done())
     }
 
-    /// The first failure among the commands. With none, not knowing how one ended is our failure.
+    /// The first failure among the commands. With none, it is our failure if we do not know
+    /// how one ended, or if none ran.
     pub fn exit_status(&self) -> u8 {
         if let Some(failure) = &self.failure {
             return failure.exit_status();
@@ -52,12 +54,17 @@ impl Recording {
             };
             member.outcome.exit_code().filter(|code| *code != 0).map(|code| (when, code as u8))
         };
-        let is_unknown = |member: &Member| {
-            matches!(member.outcome.command, CommandState::Running | CommandState::Unknown)
+        // A node that was lost while its command was held may have launched it since.
+        let is_unknown = |member: &Member| match member.outcome.command {
+            CommandState::Held => member.armed.is_some() && !self.cancelled,
+            command => matches!(command, CommandState::Running | CommandState::Unknown),
         };
+        let has_run =
+            |member: &Member| matches!(member.outcome.command, CommandState::Exited { .. });
         match self.members.iter().filter_map(failure).min_by_key(|(when, _)| *when) {
             Some((_, status)) => status,
             None if self.members.iter().any(is_unknown) => OWN_FAILURE,
+            None if !self.cancelled && !self.members.iter().any(has_run) => OWN_FAILURE,
             None => 0,
         }
     }

@@ -9,12 +9,12 @@ use anyhow::{Context, Result, ensure};
 use fleetprof_shared::messages::{AgentHello, Hello, Nudge, PROTOCOL};
 use fleetprof_shared::net::{answer, peer_key, receive_within};
 use fleetprof_shared::problem::Problem;
+use fleetprof_shared::threads::blocking;
 use fleetprof_shared::ticket::Role;
 use quinn::{Connection, Incoming, RecvStream};
 use tokio::time::timeout;
 
 use super::{Coordinator, operator};
-use crate::blocking;
 use crate::fleet::NodeLink;
 
 /// All that a stranger gets before showing a secret.

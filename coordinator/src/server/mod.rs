@@ -12,7 +12,6 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use fleetprof_results::manifest::State;
 use fleetprof_results::render::duration;
 use fleetprof_shared::clock::FleetClock;
 use fleetprof_shared::messages::AgentRequest;
@@ -20,6 +19,7 @@ use fleetprof_shared::names::{NodeName, RecordingId};
 use fleetprof_shared::net::listen;
 use fleetprof_shared::plan::When;
 use fleetprof_shared::problem::Problem;
+use fleetprof_shared::threads::{blocking, lock};
 use quinn::Endpoint;
 
 pub use credentials::Credentials;
@@ -27,10 +27,9 @@ pub use store::{CONTROL_TICKET, Store, files_of, listed, require_finished, store
 
 use crate::api::Order;
 use crate::finalize::BinaryCache;
-use crate::fleet::{Fleet, NodeLink};
+use crate::fleet::{Fleet, NodeLink, Presence};
 use crate::raw_log::{Header, SelectedNode};
 use crate::recording::Runner;
-use crate::{blocking, lock};
 
 pub struct Coordinator {
     endpoint: Endpoint,
@@ -125,10 +124,10 @@ impl Coordinator {
 
     async fn reopen(self: &Arc<Self>, id: &RecordingId) {
         let _opening = self.opening.lock().await;
-        let Ok((result, manifest)) = self.store.find(id) else { return };
-        if self.runner(id).is_some() || matches!(manifest.state, State::Failed | State::Cancelled) {
+        if self.runner(id).is_some() || !self.store.wants_samples(id) {
             return;
         }
+        let result = self.store.folder(id);
         let cache = self.cache.clone();
         match blocking(move || Runner::reopen(result, cache)).await {
             Ok(runner) => {
@@ -149,6 +148,16 @@ impl Coordinator {
             running.run().await;
             lock(&coordinator.active).remove(running.id());
             tracing::info!(recording = %running.id(), "{}", running.look(|machine, now| machine.state(now)));
+            // A node that returned while the runner was closing went unnoticed by it.
+            let known = running.links();
+            for name in running.nodes() {
+                if let Presence::Online(link) = coordinator.fleet.presence(name)
+                    && link.hello.holds.contains(running.id())
+                    && !known.iter().flatten().any(|known| *known == link)
+                {
+                    coordinator.settle_leftover(&link, running.id()).await;
+                }
+            }
         });
         runner
     }
@@ -161,11 +170,7 @@ impl Coordinator {
     /// A node is back with a recording that is over here. Its samples still belong in the result.
     async fn settle_leftover(self: &Arc<Self>, link: &NodeLink, id: &RecordingId) {
         self.reopen(id).await;
-        let is_wanted = self
-            .store
-            .find(id)
-            .is_ok_and(|(_, manifest)| !matches!(manifest.state, State::Failed | State::Cancelled));
-        if !is_wanted && self.runner(id).is_none() {
+        if !self.store.wants_samples(id) && self.runner(id).is_none() {
             let _ = link.call::<()>(&AgentRequest::Release(id.clone())).await;
         }
     }

@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use fleetprof_results::manifest::State;
+use fleetprof_results::manifest::{Manifest, State};
 use fleetprof_shared::clock::{ClockFit, FleetClock};
 use fleetprof_shared::messages::AgentRequest;
 use fleetprof_shared::names::{NodeName, RecordingId};
 use fleetprof_shared::net::{answer, receive};
 use fleetprof_shared::plan::When;
-use fleetprof_shared::problem::Problem;
+use fleetprof_shared::problem::{OWN_FAILURE, Problem};
+use fleetprof_shared::threads::blocking;
 use fleetprof_shared::time::{FleetTime, wall_clock_ns};
 use quinn::{RecvStream, SendStream};
 use serde::Serialize;
@@ -20,10 +21,10 @@ use tokio::time::timeout;
 use super::{Coordinator, files_of, listed, stored_statuses};
 use crate::api::{
     Control, Created, Listed, NodeInfo, NodeStatus, Order, Overview, Receipt, Receipts, Request,
-    Selection,
+    ResultFile, Selection,
 };
-use crate::blocking;
-use crate::fleet::Presence;
+use crate::fleet::{NodeLink, Presence};
+use crate::recording::Recording;
 
 /// How long an answer waits for a slow node before going without it.
 const NODE_PATIENCE: Duration = Duration::from_secs(2);
@@ -48,9 +49,7 @@ pub async fn handle(
         Request::Forget(name) => {
             reply(out, blocking(move || forget(&coordinator, &name)).await).await
         }
-        Request::Files(id) => {
-            reply(out, blocking(move || files_of(&coordinator.store.find(&id)?.0)).await).await
-        }
+        Request::Files(id) => reply(out, files(coordinator, id).await).await,
         Request::File(id, path) => match blocking(move || coordinator.store.open_file(&id, &path))
             .await
         {
@@ -82,11 +81,16 @@ async fn watch(
     seen: Option<State>,
 ) -> Result<Overview> {
     if let Some(runner) = coordinator.runner(id) {
-        let is_news = |machine: &crate::recording::Recording, now| {
-            Some(machine.state(now)) != seen || machine.is_settled(now)
-        };
-        runner.wait_for(WATCH_PERIOD, |machine, now| is_news(machine, now).then_some(())).await;
-        return Ok(runner.look(|machine, now| machine.overview(now)));
+        let is_news =
+            |overview: &Overview| Some(overview.state) != seen || overview.exit_status.is_some();
+        let news = runner
+            .wait_for(WATCH_PERIOD, |machine, now| {
+                Some(runner.overview(machine, now)).filter(is_news)
+            })
+            .await;
+        return Ok(
+            news.unwrap_or_else(|| runner.look(|machine, now| runner.overview(machine, now)))
+        );
     }
     let (_, manifest) = coordinator.store.find(id)?;
     ensure!(
@@ -104,7 +108,7 @@ async fn watch(
         lost_samples: 0,
         commands_running: 0,
         exit_status: Some(manifest.exit_status.unwrap_or(if manifest.error.is_some() {
-            125
+            OWN_FAILURE
         } else {
             0
         })),
@@ -118,7 +122,7 @@ async fn status(coordinator: Arc<Coordinator>, id: RecordingId) -> Result<Vec<No
         return blocking(move || stored_statuses(&result, &manifest)).await;
     };
     let mut statuses = runner.look(|machine, now| machine.node_statuses(&id, now));
-    let ask = |link: Option<crate::fleet::NodeLink>| {
+    let ask = |link: Option<NodeLink>| {
         let request = AgentRequest::Processes(id.clone());
         tokio::spawn(async move { timeout(NODE_PATIENCE, link?.call(&request)).await.ok()?.ok() })
     };
@@ -142,7 +146,7 @@ async fn control(
     };
     let effect = runner.change(|machine, now| machine.control(now, action, when))?;
     runner.synced().await?;
-    let all_heard = |machine: &crate::recording::Recording, _| {
+    let all_heard = |machine: &Recording, _| {
         machine
             .receipts(&effect)
             .iter()
@@ -157,8 +161,19 @@ async fn control(
     Ok(Receipts { at: effect.at, remark: effect.remark, nodes })
 }
 
+async fn files(coordinator: Arc<Coordinator>, id: RecordingId) -> Result<Vec<ResultFile>> {
+    // While a late node is merged in, some tables are old and some new.
+    while coordinator
+        .runner(&id)
+        .is_some_and(|runner| runner.look(|machine, _| machine.is_wrapping_up()))
+    {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    blocking(move || files_of(&coordinator.store.find(&id)?.0)).await
+}
+
 fn list(coordinator: &Coordinator) -> Vec<Listed> {
-    let describe = |(id, mut manifest): (RecordingId, fleetprof_results::manifest::Manifest)| {
+    let describe = |(id, mut manifest): (RecordingId, Manifest)| {
         if let Some(live) =
             coordinator.runner(&id).map(|runner| runner.look(|machine, now| machine.overview(now)))
         {

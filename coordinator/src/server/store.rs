@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use fleetprof_results::ResultFolder;
+use fleetprof_results::layout::subfolders;
 use fleetprof_results::manifest::{MANIFEST, Manifest, State};
-use fleetprof_results::tables::{self, NodeRow};
+use fleetprof_results::tables::NodeRow;
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::plan::{Plan, Target};
-use fleetprof_shared::problem::Problem;
+use fleetprof_shared::problem::{Kind, Problem};
 
 use crate::api::{Listed, NodeStatus, ResultFile};
 
@@ -51,6 +52,14 @@ impl Store {
         }
     }
 
+    /// A recording whose manifest cannot be read just now may still want them.
+    pub fn wants_samples(&self, id: &RecordingId) -> bool {
+        match self.find(id) {
+            Ok((_, manifest)) => !matches!(manifest.state, State::Failed | State::Cancelled),
+            Err(problem) => problem.kind != Kind::Usage,
+        }
+    }
+
     /// Oldest first.
     pub fn all(&self) -> Vec<(RecordingId, Manifest)> {
         let ids: Vec<RecordingId> = match self {
@@ -85,10 +94,6 @@ impl ResultFile {
         let is_plain = !name.is_empty() && !name.starts_with('.') && !name.contains('/');
         subfolders().any(|known| known == folder) && is_plain && !name.ends_with(".staged")
     }
-}
-
-fn subfolders() -> impl Iterator<Item = &'static str> {
-    tables::NAMES.iter().copied().chain(["raw", "logs"])
 }
 
 /// The manifest comes last, so that a copy says it is finished only once it is.

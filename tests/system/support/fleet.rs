@@ -64,3 +64,7 @@ pub fn detach(sandbox: &Sandbox, options: &str) -> String {
     let id = sandbox.run(&format!("record {TICKET} --all --detach {options}")).exits(0).stdout;
     format!("{} {TICKET}", id.trim())
 }
+
+pub fn id_of(detached: &str) -> &str {
+    detached.split(' ').next().unwrap()
+}
