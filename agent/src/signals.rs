@@ -12,9 +12,12 @@ impl StopSignals {
     /// From now on these signals no longer end the process by themselves.
     pub fn install() -> io::Result<Self> {
         let status = procfs::process::Process::myself().and_then(|me| me.status());
-        let under_nohup = status.is_ok_and(|status| status.sigign & (1 << (libc::SIGHUP - 1)) != 0);
-        let numbers =
-            [libc::SIGINT, libc::SIGTERM].into_iter().chain((!under_nohup).then_some(libc::SIGHUP));
+        let ignored = status.map_or(0, |status| status.sigign);
+        // What `nohup` or a shell has set to be ignored stays so, for the command's sake too.
+        let optional = [libc::SIGHUP, libc::SIGQUIT]
+            .into_iter()
+            .filter(|number| ignored & (1 << (number - 1)) == 0);
+        let numbers = [libc::SIGINT, libc::SIGTERM].into_iter().chain(optional);
         let listen = |number| Ok((number, signal(SignalKind::from_raw(number))?));
         numbers.map(listen).collect::<io::Result<_>>().map(Self)
     }

@@ -117,6 +117,8 @@ pub struct Overview {
     pub samples: u64,
     pub lost_samples: u64,
     pub commands_running: usize,
+    /// The next few things on the timeline.
+    pub upcoming: Vec<(FleetTime, String)>,
     pub failure: Option<Problem>,
     /// Set once nothing more will happen: the tables are final and the commands have ended.
     pub exit_status: Option<u8>,
@@ -133,6 +135,7 @@ pub struct NodeStatus {
     pub samples: u64,
     pub lost_samples: u64,
     pub clock_error_ns: Option<i64>,
+    pub command_running: bool,
     pub exit_code: Option<i64>,
     pub processes: Vec<ProcessInfo>,
 }
@@ -145,6 +148,8 @@ pub struct Listed {
     pub start_ns: Option<i64>,
     pub end_ns: Option<i64>,
     pub command: String,
+    /// Why it failed.
+    pub error: Option<String>,
     /// The result folder, on the coordinator's machine.
     pub result: String,
 }

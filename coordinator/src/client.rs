@@ -27,7 +27,7 @@ pub struct Client {
 
 impl Client {
     pub async fn connect(ticket: Ticket) -> Result<Self> {
-        let dialled = dial(&ticket, &Identity::generate()?, None).await?;
+        let dialled = dial(&ticket, &Identity::generate()?, None).await.map_err(Problem::from)?;
         Ok(Self { ticket, ticket_path: None, dialled })
     }
 

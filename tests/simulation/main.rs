@@ -9,7 +9,7 @@ use std::time::Duration;
 use fleetprof::api::Control;
 use fleetprof::raw_log::{NodeRecord, Record};
 use fleetprof_shared::clock::ClockMap;
-use fleetprof_shared::plan::{Timing, Window};
+use fleetprof_shared::plan::{Timing, When, Window};
 use fleetprof_shared::time::{FleetTime, NodeTime, Span, clip, nanos, push_merged};
 use fleetprof_shared::timeline::Timeline;
 
@@ -183,4 +183,20 @@ fn five_hundred_nodes() {
     let world = operated(7, 500, conditions).run();
     let planned = timeline_of(&world).windows();
     assert!(check(&world).iter().all(|seen| seen.windows == planned));
+}
+
+#[test]
+fn waiting_for_a_far_start_adds_few_knots_and_costs_the_window_nothing() {
+    let conditions = Conditions {
+        delay: Duration::from_micros(40),
+        jitter: Duration::from_micros(100),
+        loss: 0.0,
+    };
+    let timing =
+        Timing { start: When::In(ms(150_000)), duration: Some(ms(2_000)), ..Timing::default() };
+    let world = World::new(3, 1, conditions, timing).run();
+    let is_knot = |record: &&Record| matches!(record, Record::Node(_, NodeRecord::Knot(_)));
+    assert!(world.log.iter().filter(is_knot).count() < 20);
+    let seen = check(&world).remove(0);
+    assert!(seen.windows == timeline_of(&world).windows() && seen.worst_error_ns < 50_000);
 }

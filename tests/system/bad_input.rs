@@ -73,6 +73,14 @@ fn a_command_that_cannot_run() {
     let run = sandbox.run("record --local-nodes 4 --start-in 1h -- no-such-command");
     assert_eq!(run.stderr.lines().count(), 1, "{run:?}");
     assert_refused(&sandbox, run, 127, "\"no-such-command\": command not found", "full path");
+    sandbox.shell(r"printf '#!/bin/sh\r\n' > script; chmod +x script").finish().exits(0);
+    assert_refused(
+        &sandbox,
+        sandbox.run("record -- ./script"),
+        127,
+        "its interpreter",
+        "Unix line endings",
+    );
     assert_refused(&sandbox, sandbox.run("record -- ./data"), 126, "permission denied", "chmod +x");
 }
 
@@ -137,25 +145,20 @@ fn mistakes_on_a_standing_fleet() {
     forge("demoted", "state/operator.ticket", "role", &"agent".into());
 
     let cases = [
-        (format!("{TICKET} --nodes n1,n7"), 2, "unknown node n7", "fleetprof nodes"),
-        (format!("{TICKET} --all --exclude n2"), 2, "unknown node n2", "fleetprof nodes"),
-        (format!("{TICKET} --label rack=9"), 2, "matches no node", "fleetprof nodes"),
-        (TICKET.to_owned(), 2, "say where", "--all"),
-        ("--all --ticket state/agent.ticket".to_owned(), 2, "wrong ticket", "operator.ticket"),
-        ("--all --ticket impostor".to_owned(), 125, "different key", "copy the ticket again"),
-        ("--all --ticket guessed".to_owned(), 125, "secret is wrong", "copy operator.ticket again"),
-        (
-            "--all --ticket promoted".to_owned(),
-            125,
-            "secret is wrong",
-            "copy operator.ticket again",
-        ),
+        (format!("{TICKET} --nodes n1,n7"), "unknown node n7", "the nodes are n1"),
+        (format!("{TICKET} --all --exclude n2"), "unknown node n2", "the nodes are n1"),
+        (format!("{TICKET} --label rack=9"), "matches no node", "the nodes are n1"),
+        (TICKET.to_owned(), "say where", "--all"),
+        ("--all --ticket state/agent.ticket".to_owned(), "wrong ticket", "operator.ticket"),
+        ("--all --ticket impostor".to_owned(), "different key", "copy the ticket again"),
+        ("--all --ticket guessed".to_owned(), "secret is wrong", "copy operator.ticket again"),
+        ("--all --ticket promoted".to_owned(), "secret is wrong", "copy operator.ticket again"),
     ];
-    for (options, status, cause, fix) in cases {
+    for (options, cause, fix) in cases {
         assert_refused(
             &sandbox,
             sandbox.run(&format!("record {options} -- touch launched")),
-            status,
+            2,
             cause,
             fix,
         );
@@ -164,7 +167,7 @@ fn mistakes_on_a_standing_fleet() {
     assert_refused(
         &sandbox,
         agent("--name n2 --ticket demoted"),
-        125,
+        2,
         "secret is wrong",
         "copy agent.ticket again",
     );

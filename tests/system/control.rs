@@ -85,6 +85,11 @@ fn actions_can_be_scheduled_in_any_order() {
     let pause = control(&sandbox, &format!("pause --at {}", before_stop(1500)));
     let later_mark = control(&sandbox, &format!("mark --name later --at {}", before_stop(100)));
     let mark = control(&sandbox, r#"mark --name "it's $(now); --""#);
+    let status = sandbox.run("status").exits(0).stdout;
+    assert!(
+        ["pause at", "resume at", "end at"].iter().all(|line| status.contains(line)),
+        "{status}"
+    );
     sandbox.run("pause --in 1h").exits(2).says("ends before then");
     sandbox.run("pause --at 2020-01-01T00:00:00Z").exits(2).says("ago");
     record.finish().exits(0).says("it's $(now); --");
@@ -147,6 +152,7 @@ fn a_killed_run_blocks_nothing_and_leaves_no_agent_but_spares_the_command() {
 
     sandbox.run("stop").exits(2).says("no recording is running");
     sandbox.run("status out").exits(2).says("was killed");
+    sandbox.run("report out").exits(2).says("was killed");
     assert_eq!(column(&sandbox.json("list"), "state"), ["failed"]);
     let mut next = sandbox.start("record --kill -o next -- ./waiter");
     sandbox.wait_for_state("", "running");

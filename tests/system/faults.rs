@@ -7,7 +7,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::support::fleet::{
     TICKET, address_in, detach, fleet, id_of, join, serve, wait_for_online,
 };
-use crate::support::process::is_alive;
+use crate::support::process::{column, is_alive};
 use crate::support::relay::Relay;
 use crate::support::results::Tables;
 use crate::support::sandbox::Sandbox;
@@ -214,4 +214,80 @@ fn a_batch_that_the_spool_cannot_take_leaves_a_counted_gap_and_no_orphaned_stack
         "{node:?}"
     );
     assert!(tables.under("main").len() as i64 > node.samples * 9 / 10);
+}
+
+#[test]
+fn an_agent_that_dies_at_once_is_a_failure_and_not_a_success() {
+    let sandbox = Sandbox::new();
+    sandbox
+        .run("record -- sh -c 'kill -KILL $PPID; exit 7'")
+        .exits(125)
+        .says("has died")
+        .says("no exit status");
+}
+
+#[test]
+fn restarting_an_agent_neither_loses_a_scheduled_command_nor_kills_a_running_one() {
+    let sandbox = Sandbox::new();
+    sandbox.build("waiter", &[]);
+    let (_server, mut agents) = fleet(&sandbox, 1);
+    let running = detach(&sandbox, "--kill -- sh -c 'echo $$ > command; exec ./waiter'");
+    sandbox.wait_for_samples(&running);
+    let scheduled = detach(&sandbox, "--start-in 4s -- sh -c 'echo ran'");
+    agents[0].signal(Signal::TERM);
+    agents[0].finish().exits(0);
+    let _agent = join(&sandbox, "", "n1", "--allow-launch");
+
+    assert_eq!(fetch(&sandbox, &scheduled, "out").nodes[0].exit_code, Some(0));
+    assert_eq!(sandbox.read("out/logs/n1.stdout"), "ran\n");
+    assert!(is_alive(&sandbox.read("command")));
+    sandbox.touch("done");
+    wait_until("the command to end", || !is_alive(&sandbox.read("command")));
+}
+
+#[test]
+fn a_stop_by_signal_waits_for_an_absent_coordinator_and_is_delivered() {
+    let sandbox = Sandbox::new();
+    sandbox.build("waiter", &[]);
+    let (mut server, _agents) = fleet(&sandbox, 1);
+    let mut record = sandbox.start(&format!("record {TICKET} --all --kill -o out -- ./waiter"));
+    sandbox.wait_for_samples(&format!("out {TICKET}"));
+    server.signal(Signal::TERM);
+    server.finish();
+    record.signal(Signal::TERM);
+    wait_until("the signal to be taken", || record.stderr().contains("Stopping"));
+    let _server = serve(&sandbox, "127.0.0.1:0");
+    record.finish().exits(0);
+    assert_eq!(sandbox.tables("out").node_statuses(), ["complete"]);
+}
+
+#[test]
+fn an_interrupt_while_arming_launches_nothing() {
+    let sandbox = Sandbox::new();
+    let (_server, agents) = fleet(&sandbox, 2);
+    agents[1].signal(Signal::STOP);
+    let mut record = sandbox.start(&format!("record {TICKET} --all -o out -- touch ran"));
+    let states = || column(&sandbox.json(&format!("list {TICKET}")), "state");
+    wait_until("the order to arrive", || !states().is_empty());
+    record.signal(Signal::INT);
+    record.finish().exits(130);
+    agents[1].signal(Signal::CONT);
+    wait_until("the cancel", || states() == ["cancelled"]);
+    let spools = ["n1", "n2"]
+        .map(|node| sandbox.path(&format!(".local/state/fleetprof/agents/{node}/spool")));
+    wait_until("the nodes to let go", || {
+        spools.iter().all(|spool| fs::read_dir(spool).unwrap().count() == 0)
+    });
+    assert!(!sandbox.has("ran") && !sandbox.has("out"));
+}
+
+#[test]
+fn output_that_cannot_be_stored_costs_a_warning_and_not_the_result() {
+    let sandbox = Sandbox::new();
+    let _fleet = fleet(&sandbox, 1);
+    let recording =
+        detach(&sandbox, "-- sh -c 'touch state/recordings/$FLEETPROF_RECORDING/logs; echo lost'");
+    let tables = fetch(&sandbox, &recording, "out");
+    assert_eq!(tables.node_statuses(), ["complete"]);
+    assert!(tables.nodes[0].warnings[0].contains("output may be incomplete"));
 }

@@ -9,9 +9,14 @@ use crate::support::wait_until;
 #[test]
 fn the_exit_status_is_the_commands_and_the_profile_is_kept() {
     let sandbox = Sandbox::new();
-    sandbox.shell("echo '#!/no/such/shell' > script; chmod +x script").finish().exits(0);
-    let cases =
-        [("true", 0), ("sh -c 'exit 7'", 7), ("sh -c 'kill -SEGV $$'", 139), ("./script", 127)];
+    sandbox.build("split", &["-Wl,--dynamic-linker=/no/such/loader"]);
+    let cases = [
+        ("true", 0),
+        ("sh -c 'exit 7'", 7),
+        ("sh -c 'kill -SEGV $$'", 139),
+        ("./split", 127),
+        ("sh -c 'exit 125'", 125),
+    ];
     for (command, status) in cases {
         sandbox.run(&format!("record -o out{status} -- {command}")).exits(status);
         assert_eq!(sandbox.tables(&format!("out{status}")).nodes[0].exit_code, Some(status.into()));

@@ -134,7 +134,7 @@ fn a_name_is_bound_to_its_key_until_it_is_forgotten_even_across_a_restart() {
     let _server = serve(&sandbox, "127.0.0.1:0");
     start_agent(&sandbox, "", "--name n1 --state other")
         .finish()
-        .exits(125)
+        .exits(2)
         .says("fleetprof nodes forget n1");
     sandbox.run(&format!("nodes forget n1 {TICKET}")).exits(0);
     let _agent = sandbox.start("agent --ticket state/agent.ticket --name n1 --state other");

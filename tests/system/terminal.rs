@@ -1,7 +1,7 @@
 //! Progress, on a terminal and off one.
 
 use std::io::Write;
-use std::process::Stdio;
+use std::process::{ChildStdin, Stdio};
 
 use crate::support::process::Running;
 use crate::support::sandbox::{FLEETPROF, Sandbox};
@@ -22,16 +22,9 @@ fn on_a_terminal_one_line_is_redrawn_while_the_command_reads_the_keyboard() {
     }
     let sandbox = Sandbox::new();
     let record = format!(
-        "stty rows 24 cols 80; exec '{FLEETPROF}' record -o out -- sh -c 'read word; echo got $word; exec sleep 100'"
+        "exec '{FLEETPROF}' record -o out -- sh -c 'read word; echo got $word; exec sleep 100'"
     );
-    let mut script = sandbox.command("script");
-    script
-        .args(["-qec", &record, "/dev/null"])
-        .env("TERM", "xterm")
-        .env("SHELL", "/bin/sh")
-        .stdin(Stdio::piped());
-    let mut terminal = Running::start(&mut script);
-    let mut keyboard = terminal.child.stdin.take().unwrap();
+    let (mut terminal, mut keyboard) = open_terminal(&sandbox, &record);
     wait_until("redraws of the last row", || {
         terminal.stdout().matches("\x1b[24;1H\r\x1b[2Krunning").count() >= 3
     });
@@ -40,9 +33,46 @@ fn on_a_terminal_one_line_is_redrawn_while_the_command_reads_the_keyboard() {
     keyboard.write_all(b"\x03").unwrap();
 
     let screen = terminal.finish().exits(130).stdout;
-    assert!(
-        screen.rfind("\x1b[r") > screen.rfind("\x1b[1;23r"),
-        "the scrolling region was left set"
-    );
+    assert!(is_unfenced(&screen), "the scrolling region was left set");
     assert!(screen.contains("Result: out") && !screen.contains("\nrunning"), "{screen:?}");
+}
+
+#[test]
+fn under_a_shell_ctrl_z_frees_the_last_row_and_ctrl_c_ends_a_loop() {
+    if !machine_has("script and bash", "script -qec 'bash -c true' /dev/null") {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    let (mut terminal, mut keyboard) = open_terminal(&sandbox, "exec bash --norc -i");
+    let draws = |terminal: &Running| terminal.stdout().matches("\x1b[2Krunning").count();
+    writeln!(keyboard, "'{FLEETPROF}' record --kill -o first -- sleep 100").unwrap();
+    wait_until("the live line", || draws(&terminal) > 0);
+    keyboard.write_all(b"\x1a").unwrap();
+    wait_until("the job to stop", || terminal.stdout().contains("Stopped"));
+    assert!(is_unfenced(&terminal.stdout()));
+    writeln!(keyboard, "bg; '{FLEETPROF}' stop; wait; touch waited").unwrap();
+    wait_until("the first recording", || sandbox.has("waited"));
+
+    let before = draws(&terminal);
+    writeln!(keyboard, "for n in 1 2; do '{FLEETPROF}' record -o loop$n -- sleep 100; done")
+        .unwrap();
+    wait_until("the loop's live line", || draws(&terminal) > before + 1);
+    keyboard.write_all(b"\x03").unwrap();
+    wait_until("the loop's result", || terminal.stdout().contains("Result: loop1"));
+    writeln!(keyboard, "exit").unwrap();
+    terminal.finish().exits(130);
+    assert!(!sandbox.has("loop2"));
+}
+
+fn open_terminal(sandbox: &Sandbox, command: &str) -> (Running, ChildStdin) {
+    let mut script = sandbox.command("script");
+    script.args(["-qec", &format!("stty rows 24 cols 80; {command}"), "/dev/null"]);
+    let mut terminal =
+        Running::start(script.env("TERM", "xterm").env("SHELL", "/bin/sh").stdin(Stdio::piped()));
+    let keyboard = terminal.child.stdin.take().unwrap();
+    (terminal, keyboard)
+}
+
+fn is_unfenced(screen: &str) -> bool {
+    screen.rfind("\x1b[r") > screen.rfind("\x1b[1;23r")
 }

@@ -74,7 +74,7 @@ impl Link {
                     );
                 }
                 Err(DialError::Refused(problem)) => return problem.into(),
-                Err(error @ DialError::WrongKey { .. }) if !has_joined => return error.into(),
+                Err(DialError::WrongKey(problem)) if !has_joined => return problem.into(),
                 Err(error) if !std::mem::replace(&mut has_complained, true) => {
                     tracing::warn!("{error}; this agent keeps trying");
                 }

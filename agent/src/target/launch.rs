@@ -135,7 +135,7 @@ impl Prepared<'_> {
             }
             let (status, cause) = match io::Error::last_os_error().raw_os_error() {
                 Some(libc::ENOENT) => {
-                    (127, "it, its interpreter or its folder is missing; check its #! line\n")
+                    (127, "it, its loader or its folder is missing; check it with ldd\n")
                 }
                 _ => (126, "the kernel refused to execute it; try running it from a shell\n"),
             };

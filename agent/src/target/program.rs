@@ -1,6 +1,8 @@
 //! Finds a command's program as a shell would, so that a missing one is known before the start.
 
 use std::ffi::OsStr;
+use std::fs::File;
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -18,7 +20,17 @@ pub fn find(name: &OsStr, folder: &Path, search_path: &OsStr) -> Result<PathBuf,
     };
     let runnable = |path: &Path| path.is_file() && access(path, Access::EXEC_OK).is_ok();
     if let Some(found) = candidates.iter().find(|path| runnable(&folder.join(path))) {
-        return Ok(found.clone());
+        return match interpreter_of(&folder.join(found)).filter(|path| !folder.join(path).exists())
+        {
+            None => Ok(found.clone()),
+            Some(path) => {
+                let is_dos = path.as_os_str().as_bytes().ends_with(b"\r");
+                let fix = if is_dos { "save it with Unix line endings" } else { "fix its #! line" };
+                let message =
+                    format!("cannot run {name:?}: its interpreter {path:?} is not found; {fix}");
+                Err(Problem::new(Kind::CommandNotFound, message))
+            }
+        };
     }
 
     let present = |path: &&PathBuf| {
@@ -50,6 +62,15 @@ pub fn find(name: &OsStr, folder: &Path, search_path: &OsStr) -> Result<PathBuf,
         ),
     };
     Err(Problem::new(kind, format!("cannot run {name:?}: {cause}")))
+}
+
+/// The program that a script's first line names.
+fn interpreter_of(script: &Path) -> Option<PathBuf> {
+    let mut head = Vec::new();
+    File::open(script).ok()?.take(256).read_to_end(&mut head).ok()?;
+    let line = head.strip_prefix(b"#!")?.split(|byte| *byte == b'\n').next()?;
+    let word = line.split(|byte| matches!(byte, b' ' | b'\t')).find(|word| !word.is_empty())?;
+    Some(OsStr::from_bytes(word).into())
 }
 
 #[cfg(test)]

@@ -31,7 +31,7 @@ impl ResultFolder {
             }
             _ => bail!(
                 "{shown} has no tables, because its recording has not finished; `fleetprof status {id}` \
-                 tells whether it is still running"
+                 shows it, and `fleetprof fetch {id}` waits for it and makes a copy"
             ),
         }
     }

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use fleetprof_agent::AgentArgs;
 use fleetprof_shared::names::{NodeName, parse_label};
@@ -46,7 +47,7 @@ pub enum Command {
     /// Put a named instant on a recording's timeline
     Mark {
         /// What to call it
-        #[arg(long, value_name = "TEXT")]
+        #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new())]
         name: String,
         #[command(flatten)]
         control: ControlArgs,

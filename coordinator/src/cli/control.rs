@@ -14,21 +14,24 @@ use super::locate::{Located, Place, locate};
 use super::output::{Row, clock_bound, emit, local_time, render, say};
 use super::progress::Progress;
 use super::units;
-use crate::api::{Control, NodeStatus, Receipt, Receipts, Request};
+use crate::api::{Control, NodeStatus, Overview, Receipt, Receipts, Request};
 use crate::server::stored_statuses;
 
 pub async fn status(args: StatusArgs) -> Result<()> {
     let Located { id, place } = locate(args.recording.as_deref(), &args.listing.ticket).await?;
-    let nodes: Vec<NodeStatus> = match place {
+    let (nodes, upcoming): (Vec<NodeStatus>, _) = match place {
         Place::Standing(client) | Place::Embedded(client, _) => {
-            let nodes = client.call(Request::Status(id.clone())).await;
+            let overview = client.call::<Overview>(Request::Watch(id.clone(), None));
+            let answers = tokio::try_join!(client.call(Request::Status(id.clone())), overview);
             client.close().await;
-            nodes?
+            answers.map(|(nodes, overview)| (nodes, overview.upcoming))?
         }
-        Place::Ended(result, manifest) => stored_statuses(&result, &manifest)?,
+        Place::Ended(result, manifest) => (stored_statuses(&result, &manifest)?, Vec::new()),
     };
     if let Some(first) = nodes.first().filter(|_| args.listing.format == Format::Table) {
-        emit(&format!("Recording {id}: {}\n\n", first.recording_state))?;
+        let upcoming: String =
+            upcoming.iter().map(|(at, what)| format!("  {}\n", action_at(what, at.0))).collect();
+        emit(&format!("Recording {id}: {}\n{upcoming}\n", first.recording_state))?;
     }
     emit(&render(&nodes, args.listing.format)?)?;
     let reasons = nodes.iter().filter_map(|node| Some((node.node.as_str(), node.reason.clone()?)));
@@ -58,13 +61,14 @@ impl Row for NodeStatus {
             .map(|process| format!("{} ({})", process.name, process.pid))
             .collect();
         let exited = self.exit_code.map(|code| format!("exited with {code}"));
+        let command = exited.or(self.command_running.then(|| "the command is running".into()));
         vec![
             Some(self.node.clone()),
             Some(self.state.clone()),
             Some(grouped(self.samples)),
             Some(grouped(self.lost_samples)),
             clock_bound(self.clock_error_ns),
-            (!processes.is_empty()).then(|| abridged(&processes, 4)).or(exited),
+            (!processes.is_empty()).then(|| abridged(&processes, 4)).or(command),
         ]
     }
 }
@@ -91,7 +95,7 @@ pub async fn act(control: Control, args: ControlArgs) -> Result<()> {
         if when == When::Now && matches!(control, Control::Stop | Control::Cancel) {
             say(
                 match (
-                    wait_until_over(&mut client, &id, Progress::new(true, false)).await?,
+                    wait_until_over(&mut client, &id, Progress::new(true, false)).await?.state,
                     &result,
                 ) {
                     (State::Finished, Some(result)) => format!("Result: {}", result.display()),
@@ -134,12 +138,16 @@ fn show(id: &RecordingId, control: &Control, receipts: Receipts, format: Format)
         if rows.is_empty() {
             return Ok(());
         }
-        let ahead = time_ns - wall_clock_ns();
-        let delay =
-            if ahead > 100_000_000 { format!(" (in {})", duration(ahead)) } else { String::new() };
-        emit(&format!("Recording {id}: {action} at {}{delay}\n\n", local_time(time_ns)))?;
+        emit(&format!("Recording {id}: {}\n\n", action_at(action, time_ns)))?;
     }
     emit(&render(&rows, format)?)
+}
+
+fn action_at(action: &str, time_ns: i64) -> String {
+    let ahead = time_ns - wall_clock_ns();
+    let delay =
+        if ahead > 100_000_000 { format!(" (in {})", duration(ahead)) } else { String::new() };
+    format!("{action} at {}{delay}", local_time(time_ns))
 }
 
 #[derive(Serialize)]

@@ -13,6 +13,7 @@ use super::args::FetchArgs;
 use super::locate::{Located, Place, locate};
 use super::output::say;
 use super::progress::Progress;
+use crate::api::Overview;
 use crate::client::Client;
 use crate::local::result_folder::ClaimedFolder;
 use crate::server::{files_of, require_finished};
@@ -43,10 +44,14 @@ async fn fetch(args: &FetchArgs, to: &Path) -> Result<()> {
         }
     };
     let work = async {
-        if wait_until_over(&mut client, &id, Progress::new(args.quiet, false)).await?
-            == State::Cancelled
-        {
+        let overview = wait_until_over(&mut client, &id, Progress::new(args.quiet, false)).await?;
+        if overview.state == State::Cancelled {
             bail!(Problem::usage(format!("recording {id} was cancelled, so it has no result")));
+        }
+        if overview.commands_running > 0 {
+            say(
+                "note: the command is still running, so this copy lacks its exit codes and later output",
+            );
         }
         match nearby {
             Some(result) => copy(&result, to),
@@ -58,19 +63,19 @@ async fn fetch(args: &FetchArgs, to: &Path) -> Result<()> {
     outcome
 }
 
-/// Returns finished or cancelled. A recording that failed is an error.
+/// Returns once it is finished or cancelled. A recording that failed is an error.
 pub async fn wait_until_over(
     client: &mut Client,
     id: &RecordingId,
     mut progress: Progress,
-) -> Result<State> {
+) -> Result<Overview> {
     let mut seen = None;
     loop {
         let overview = client.watch(id, seen).await?;
         progress.show(&overview);
-        match overview.failure {
+        match &overview.failure {
             Some(failure) => bail!("recording {id} failed: {failure}"),
-            None if overview.state.is_over() => return Ok(overview.state),
+            None if overview.state.is_over() => return Ok(overview),
             None => seen = Some(overview.state),
         }
     }

@@ -44,7 +44,7 @@ pub async fn list(args: Listing) -> Result<()> {
 
 impl Row for Listed {
     const CSV_COLUMNS: &[&str] =
-        &["recording", "state", "nodes", "start_ns", "end_ns", "command", "result"];
+        &["recording", "state", "nodes", "start_ns", "end_ns", "command", "error", "result"];
     const HEADINGS: &[&str] = &["recording", "state", ">nodes", "start", ">length", "command"];
 
     fn cells(&self) -> Vec<Option<String>> {

@@ -13,7 +13,7 @@ use super::listings::{local_recordings, standing_recordings};
 use super::output::render;
 use crate::api::Listed;
 use crate::client::Client;
-use crate::local::nearby::{Entry, as_abandoned, is_held};
+use crate::local::nearby::{Entry, as_abandoned, is_held, was_killed};
 use crate::server::CONTROL_TICKET;
 
 pub struct Located {
@@ -48,7 +48,7 @@ pub async fn locate(named: Option<&Path>, ticket: &TicketArg) -> Result<Located>
         (Some(_), ..) if is_held(&control_ticket) => {
             Place::Embedded(Client::open(&control_ticket).await?, named.to_owned())
         }
-        (Some(manifest), ..) if manifest.state.is_over() || control_ticket.exists() => {
+        (Some(manifest), ..) if manifest.state.is_over() || was_killed(named) => {
             Place::Ended(named.to_owned(), Box::new(as_abandoned(manifest)))
         }
         (_, Some(entry), _) => return reach(entry).await,
@@ -102,7 +102,12 @@ async fn reach(entry: &Entry) -> Result<Located> {
         if entry.is_running() { Some(Client::open(&entry.ticket()).await) } else { None };
     let place = match (connected, entry.manifest()) {
         (Some(Ok(client)), _) => Place::Embedded(client, entry.result()),
-        (Some(Err(error)), _) if entry.is_running() => return Err(error),
+        (Some(Err(_)), _) if entry.is_running() => {
+            bail!(
+                "the `fleetprof record` of {} does not answer; if it is suspended, resume it with fg or bg",
+                entry.id
+            )
+        }
         (_, Some(manifest)) => Place::Ended(entry.result(), Box::new(manifest)),
         (_, None) => bail!(Problem::usage(format!(
             "recording {} has ended, and its result is gone",

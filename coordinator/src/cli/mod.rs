@@ -12,6 +12,7 @@ mod record;
 mod record_args;
 mod report;
 mod serve;
+mod terminal;
 mod units;
 
 use std::process::ExitCode;

@@ -4,27 +4,31 @@ use std::cell::Cell;
 use std::ops::ControlFlow;
 use std::pin::pin;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use fleetprof_agent::StopSignals;
 use fleetprof_results::ResultFolder;
+use fleetprof_results::layout::logs_folder;
 use fleetprof_results::manifest::{MANIFEST, State};
-use fleetprof_results::render::counted;
+use fleetprof_results::render::{abridged, counted};
 use fleetprof_results::report::Report;
+use fleetprof_results::tables::NodeRow;
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::plan::When;
+use fleetprof_shared::problem::OWN_FAILURE;
 use fleetprof_shared::ticket::Role;
 use tokio::time::{Duration, sleep};
 
-use super::detach;
 use super::output::{emit, say};
 use super::progress::{Progress, describe_timeline};
 use super::record_args::RecordArgs;
+use super::{detach, terminal};
 use crate::api::{Control, Created, Order, Overview, Receipts, Request, ResultFile};
 use crate::client::Client;
 use crate::local::Embedded;
 use crate::local::result_folder::ClaimedFolder;
 
 const SUMMARY_FUNCTIONS: usize = 10;
+const CTRL_C_STATUS: u8 = 130;
 const CANCEL_PATIENCE: Duration = Duration::from_secs(10);
 
 pub async fn run(args: RecordArgs) -> Result<u8> {
@@ -57,6 +61,7 @@ pub async fn run(args: RecordArgs) -> Result<u8> {
         progress,
         copied: Vec::new(),
         is_kept: false,
+        interrupted_by: None,
     };
     let outcome = run.record(order, &args, folder.as_ref()).await;
     run.client.close().await;
@@ -64,6 +69,10 @@ pub async fn run(args: RecordArgs) -> Result<u8> {
         embedded.finish(run.is_kept).await;
     }
     folder.iter_mut().for_each(|folder| folder.set_kept(run.is_kept));
+    drop((folder, run.progress));
+    if run.interrupted_by == Some(CTRL_C_STATUS) && matches!(outcome, Ok(CTRL_C_STATUS)) {
+        terminal::die_of_interrupt_under_a_shell();
+    }
     outcome
 }
 
@@ -77,6 +86,8 @@ struct Run {
     copied: Vec<ResultFile>,
     /// Whether the result folder holds anything worth leaving.
     is_kept: bool,
+    /// 128 plus the last signal received.
+    interrupted_by: Option<u8>,
 }
 
 impl Run {
@@ -88,7 +99,9 @@ impl Run {
     ) -> Result<u8> {
         let created = match self.create(order).await? {
             ControlFlow::Continue(created) => created,
-            ControlFlow::Break(signal) => return Ok(128 + signal as u8),
+            ControlFlow::Break(signal) => {
+                return Ok(*self.interrupted_by.insert(128 + signal as u8));
+            }
         };
         let place =
             folder.map(|folder| format!(", into {}", folder.path.display())).unwrap_or_default();
@@ -151,7 +164,7 @@ impl Run {
 
     /// Until the result is written and the commands have ended.
     async fn follow(&mut self, folder: &ClaimedFolder, quiet: bool) -> Result<u8> {
-        let (mut seen, mut interrupted_by, mut has_killed) = (None::<State>, None, false);
+        let (mut seen, mut has_killed) = (None::<State>, false);
         let mut unsent = None;
         let (overview, status) = loop {
             let next = async {
@@ -163,13 +176,19 @@ impl Run {
             };
             let overview = tokio::select! {
                 overview = next => overview?,
+                () = self.progress.live.tend() => continue,
                 signal = self.signals.next() => {
                     // The first signal ends the recording, the next the command, and the next us.
                     let status = 128 + signal as u8;
                     if has_killed {
-                        return Ok(status);
+                        return Ok(self.leave(status));
                     }
-                    has_killed = interrupted_by.replace(status).is_some() || seen.is_some_and(State::is_over);
+                    let is_second = self.interrupted_by.replace(status).is_some();
+                    has_killed = is_second || seen.is_some_and(State::is_over);
+                    self.progress.note(match has_killed {
+                        true => "Ending the command; Ctrl-C again leaves without waiting.",
+                        false => "Stopping; Ctrl-C again also ends the command.",
+                    });
                     unsent = Some(if has_killed { Control::Kill } else { Control::Stop });
                     continue;
                 }
@@ -194,10 +213,23 @@ impl Run {
         if overview.state == State::Finished {
             // Commands that outlived the recording have added their output and exit codes.
             self.copy(folder).await?;
+            if status == OWN_FAILURE {
+                explain_own_failure(&ResultFolder::open(&folder.path)?)?;
+            }
         }
         // A command that a signal made us end, or never begin, did not succeed.
         let cut_short = has_killed || overview.state == State::Cancelled;
-        Ok(interrupted_by.filter(|_| cut_short && status == 0).unwrap_or(status))
+        Ok(self.interrupted_by.filter(|_| cut_short && status == 0).unwrap_or(status))
+    }
+
+    fn leave(&self, status: u8) -> u8 {
+        if self.embedded.is_none() {
+            say(format!(
+                "warning: the recording may go on; end it with `fleetprof stop {}`",
+                self.id
+            ));
+        }
+        status
     }
 
     async fn conclude(
@@ -216,10 +248,16 @@ impl Run {
                         .iter()
                         .for_each(|line| say(format!("warning: {line}")));
                 } else {
+                    let report = Report::of(&result)?
+                        .to_text(SUMMARY_FUNCTIONS, terminal::width(std::io::stderr()));
+                    let logs = logs_folder(&folder.path);
+                    let output = logs
+                        .exists()
+                        .then(|| format!(" (the command's output is in {})", logs.display()));
                     say(format!(
-                        "\n{}\nResult: {}",
-                        Report::of(&result)?.to_text(SUMMARY_FUNCTIONS),
-                        folder.path.display()
+                        "\n{report}\nResult: {}{}",
+                        folder.path.display(),
+                        output.unwrap_or_default()
                     ));
                 }
             }
@@ -248,4 +286,18 @@ impl Run {
 
 fn request(id: &RecordingId, control: Control) -> Request {
     Request::Control(id.clone(), control, When::Now)
+}
+
+/// A command can exit with 125 too, and then there is nothing to add.
+fn explain_own_failure(result: &ResultFolder) -> Result<()> {
+    let nodes = result.rows::<NodeRow>()?;
+    let unknown: Vec<_> =
+        nodes.iter().filter(|node| node.exit_code.is_none()).map(|node| &node.node).collect();
+    ensure!(
+        nodes.iter().any(|node| node.exit_code == Some(OWN_FAILURE.into())),
+        "the result is kept, but the command has no exit status from {}, where it never ran or \
+         may still be running",
+        abridged(&unknown, 4)
+    );
+    Ok(())
 }

@@ -117,6 +117,8 @@ impl Replay {
             self.write(Vec::<CounterRow>::new())?;
             self.write(Vec::<CallRow>::new())?;
         }
+        // A mark that was scheduled for after the end never happened.
+        self.marks.retain(|mark| mark.start_ns <= end.0);
         self.marks.sort_by_key(|mark| mark.start_ns);
         self.write(self.marks.clone())?;
         self.write(self.nodes.iter().flat_map(NodeTrack::window_rows).collect())?;

@@ -63,7 +63,7 @@ impl Fleet {
         let mut known = lock(&self.known);
         ensure!(
             known.get(&name).is_none_or(|node| node.key == key),
-            Problem::failure(format!(
+            Problem::usage(format!(
                 "the name {name} belongs to an agent with another key; give this one another --name, \
                  or free the name with `fleetprof nodes forget {name}`"
             ))
@@ -114,6 +114,10 @@ impl Fleet {
             return Presence::Unknown;
         }
         lock(&self.links).get(name).cloned().map_or(Presence::Offline, Presence::Online)
+    }
+
+    pub fn describe_members(&self) -> String {
+        selection::members(&lock(&self.known))
     }
 
     pub fn online(&self) -> usize {

@@ -37,6 +37,16 @@ fn natural_order(name: &str) -> Vec<(usize, &[u8])> {
     runs.map(|run| (if run[0].is_ascii_digit() { run.len() } else { usize::MAX }, run)).collect()
 }
 
+/// What there is to choose from.
+pub fn members(known: &Known) -> String {
+    let names: Vec<_> = known.keys().map(NodeName::as_str).collect();
+    match names.len() {
+        0 => "no agent has joined yet; start `fleetprof-agent` on each node".into(),
+        1..=8 => format!("the nodes are {}", names.join(", ")),
+        count => format!("`fleetprof nodes` lists the {count} that have joined"),
+    }
+}
+
 pub fn unknown_nodes(unknown: &[&NodeName], known: &Known) -> Problem {
     let names: Vec<_> = unknown.iter().map(|name| name.as_str()).collect();
     let distance = |name: &NodeName| {
@@ -47,10 +57,11 @@ pub fn unknown_nodes(unknown: &[&NodeName], known: &Known) -> Problem {
         .min_by_key(|name| distance(name))
         .filter(|name| names.len() == 1 && distance(name) <= 2);
     Problem::usage(format!(
-        "unknown node{} {}{}; `fleetprof nodes` lists the nodes that have joined",
+        "unknown node{} {}{}; {}",
         if names.len() == 1 { "" } else { "s" },
         abridged(&names, 5),
         nearest.map(|name| format!(" (did you mean {name}?)")).unwrap_or_default(),
+        members(known),
     ))
 }
 

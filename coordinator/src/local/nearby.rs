@@ -14,6 +14,8 @@ use fleetprof_shared::files::create_private_folder;
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::ticket::Role;
 
+use crate::server::CONTROL_TICKET;
+
 /// How many ended recordings `list` and `fetch` still know.
 const REMEMBERED: usize = 50;
 
@@ -128,6 +130,12 @@ impl Entry {
     pub fn remove(&self) {
         let _ = fs::remove_dir_all(&self.folder);
     }
+}
+
+/// A `record` that ends in any other way takes its ticket out of the result folder.
+pub fn was_killed(result: &Path) -> bool {
+    let ticket = result.join(CONTROL_TICKET);
+    ticket.exists() && !is_held(&ticket)
 }
 
 /// The truth about a manifest that no process is keeping up.

@@ -12,6 +12,8 @@ use super::machine::Ending;
 use super::member::Member;
 use crate::api::{NodeStatus, Overview};
 
+const UPCOMING: usize = 6;
+
 impl Recording {
     pub fn state(&self, now: FleetTime) -> State {
         match &self.timeline {
@@ -85,9 +87,25 @@ impl Recording {
             commands_running: count(|member| {
                 member.is_online() && member.outcome.command == CommandState::Running
             }),
+            upcoming: self.upcoming(now),
             failure: self.failure.clone(),
             exit_status: self.is_settled(now).then(|| self.exit_status()),
         }
+    }
+
+    fn upcoming(&self, now: FleetTime) -> Vec<(FleetTime, String)> {
+        let Some(timeline) = &self.timeline else { return Vec::new() };
+        let (start, end) = (timeline.start(), timeline.end().unwrap_or(FleetTime::NEVER));
+        let windows = timeline.from(now).windows();
+        let switches =
+            windows.iter().flat_map(|window| [(window.start, "resume"), (window.end, "pause")]);
+        let last = (end, if self.cancel_at.is_some_and(|at| at <= end) { "cancel" } else { "end" });
+        let all = [(start, "start")]
+            .into_iter()
+            .chain(switches.filter(|(at, _)| start < *at && *at < end))
+            .chain([last]);
+        let ahead = all.filter(|(at, _)| now < *at && *at < FleetTime::NEVER);
+        ahead.take(UPCOMING).map(|(at, what)| (at, what.to_owned())).collect()
     }
 
     /// Without the processes, which only the nodes know.
@@ -116,6 +134,7 @@ impl Recording {
                 .clock
                 .last_knot()
                 .map(|knot| nanos(knot.error_at(knot.node + now.since(knot.fleet)))),
+            command_running: member.is_online() && member.outcome.command == CommandState::Running,
             exit_code: member.outcome.exit_code().map(i64::from),
             processes: Vec::new(),
         };

@@ -68,8 +68,11 @@ async fn check(
     let role = if agent.is_some() { Role::Agent } else { Role::Operator };
     ensure!(
         coordinator.credentials.secret(role).matches(&secret),
-        "the coordinator refused the ticket, whose secret is wrong; copy {} again from its --state folder",
-        role.ticket_file()
+        Problem::usage(format!(
+            "the coordinator refused the ticket, whose secret is wrong; copy {} again from its \
+             --state folder",
+            role.ticket_file()
+        ))
     );
     if let Some(hello) = agent.clone() {
         let (coordinator, key) =

@@ -104,9 +104,10 @@ impl Coordinator {
         let selected = self.fleet.select(&order.selection)?;
         ensure!(
             !selected.is_empty(),
-            Problem::usage(
-                "the selection matches no node; `fleetprof nodes` lists them with their labels"
-            )
+            Problem::usage(format!(
+                "the selection matches no node; {}",
+                self.fleet.describe_members()
+            ))
         );
         let nodes = selected.into_iter().map(|(name, node)| SelectedNode {
             name,

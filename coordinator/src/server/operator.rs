@@ -107,6 +107,7 @@ async fn watch(
         samples: 0,
         lost_samples: 0,
         commands_running: 0,
+        upcoming: Vec::new(),
         exit_status: Some(manifest.exit_status.unwrap_or(if manifest.error.is_some() {
             OWN_FAILURE
         } else {

@@ -125,6 +125,7 @@ pub fn listed(result: &Path, manifest: Manifest) -> Listed {
         start_ns: manifest.start_ns,
         end_ns: manifest.end_ns,
         command: command.unwrap_or_default(),
+        error: manifest.error,
         result: result.display().to_string(),
     }
 }
@@ -151,6 +152,7 @@ pub fn stored_statuses(result: &Path, manifest: &Manifest) -> Result<Vec<NodeSta
         samples: row.samples as u64,
         lost_samples: row.lost_samples as u64,
         clock_error_ns: row.clock_error_ns,
+        command_running: false,
         exit_code: row.exit_code,
         processes: Vec::new(),
     };

@@ -28,13 +28,20 @@ pub enum DialError {
          running and that UDP to it is not blocked"
     )]
     Unreachable { addresses: String, cause: anyhow::Error },
-    #[error(
-        "the ticket is not for the coordinator at {addresses}, which has a different key; copy the \
-         ticket again from that coordinator's --state folder"
-    )]
-    WrongKey { addresses: String },
+    /// Something else answers at the ticket's address.
+    #[error(transparent)]
+    WrongKey(Problem),
     #[error(transparent)]
     Refused(Problem),
+}
+
+impl From<DialError> for Problem {
+    fn from(error: DialError) -> Self {
+        match error {
+            DialError::WrongKey(problem) | DialError::Refused(problem) => problem,
+            unreachable => Self::failure(unreachable.to_string()),
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -73,7 +80,10 @@ pub async fn dial(
     let silence = |_| Err(anyhow!("no answer in {} s", PATIENCE.as_secs()));
     match timeout(PATIENCE, attempt).await.unwrap_or_else(silence) {
         Ok(welcome) => welcome.map_err(DialError::Refused),
-        Err(_) if pin.saw_another() => Err(DialError::WrongKey { addresses }),
+        Err(_) if pin.saw_another() => Err(DialError::WrongKey(Problem::usage(format!(
+            "the ticket is not for the coordinator at {addresses}, which has a different key; copy \
+             the ticket again from that coordinator's --state folder"
+        )))),
         Err(cause) => Err(DialError::Unreachable { addresses, cause }),
     }
 }

@@ -5,13 +5,26 @@ use crate::render::{abridged, by_message, counted, duration, grouped, printable,
 
 /// A wider fleet goes on in further tables.
 const NODES_PER_TABLE: usize = 8;
-const LONGEST_NAME: usize = 60;
+
+/// What to give up, in order, for the table to fit a terminal.
+const LAYOUTS: [Layout; 4] = [
+    Layout { longest_name: 60, has_modules: true },
+    Layout { longest_name: 60, has_modules: false },
+    Layout { longest_name: 40, has_modules: false },
+    Layout { longest_name: 24, has_modules: false },
+];
+
+#[derive(Clone, Copy)]
+struct Layout {
+    longest_name: usize,
+    has_modules: bool,
+}
 
 /// A smaller share of incomplete stacks or unnamed samples is shown, but earns no note.
 const NOTABLE_SHARE: f64 = 0.05;
 
 impl Report {
-    pub fn to_text(&self, top: usize) -> String {
+    pub fn to_text(&self, top: usize, width: Option<usize>) -> String {
         let samples: i64 = self.nodes.iter().map(|node| node.row.samples).sum();
         let mut parts = vec![format!(
             "Recording {}: {}, {}, {}\n",
@@ -22,13 +35,15 @@ impl Report {
         )];
         if self.functions.is_empty() {
             parts.push(match self.nodes.iter().all(|node| node.windows.is_empty()) {
-                true => "No samples: no node covered any time. A paused recording needs `fleetprof resume`.\n".into(),
-                false => "No samples: the command used next to no CPU time inside the windows.\n".into(),
+                true => {
+                    "No samples: the recording ended before any node had a window open.\n".into()
+                }
+                false => {
+                    "No samples: the command used next to no CPU time inside the windows.\n".into()
+                }
             });
         } else {
-            parts.extend(
-                self.nodes.chunks(NODES_PER_TABLE).map(|nodes| self.function_table(nodes, top)),
-            );
+            parts.push(self.function_tables(top, width.unwrap_or(usize::MAX)));
         }
         parts.push(self.node_table());
         if !self.marks.is_empty() {
@@ -47,7 +62,29 @@ impl Report {
         parts.join("\n")
     }
 
-    fn function_table(&self, nodes: &[NodeReport], top: usize) -> String {
+    fn function_tables(&self, top: usize, width: usize) -> String {
+        let mut tables = String::new();
+        for per_table in (1..=NODES_PER_TABLE.min(self.nodes.len())).rev() {
+            for layout in LAYOUTS {
+                let each = self
+                    .nodes
+                    .chunks(per_table)
+                    .map(|nodes| self.function_table(nodes, top, layout));
+                tables = each.collect::<Vec<_>>().join("\n");
+                if tables.lines().all(|line| line.chars().count() <= width) {
+                    return tables;
+                }
+            }
+        }
+        tables
+    }
+
+    fn function_table(&self, nodes: &[NodeReport], top: usize, layout: Layout) -> String {
+        let leading = |name: String, module: &str, share: String| {
+            [Some(name), layout.has_modules.then(|| module.to_owned()), Some(share)]
+                .into_iter()
+                .flatten()
+        };
         let row = |name: String, module: &str, group: &[HotFunction]| {
             let share: f64 = group.iter().map(|hot| hot.fleet.share).sum();
             let cells = nodes.iter().map(|node| {
@@ -61,21 +98,24 @@ impl Report {
                     ),
                 }
             });
-            [name, module.to_owned(), format!("{:.1}%", share * 100.0)]
-                .into_iter()
-                .chain(cells)
-                .collect()
+            leading(name, module, format!("{:.1}%", share * 100.0)).chain(cells).collect()
         };
         let (shown, rest) = self.functions.split_at(top.min(self.functions.len()));
         let mut rows: Vec<Vec<String>> = shown
             .iter()
-            .map(|hot| row(shortened(&hot.function), &hot.module, std::slice::from_ref(hot)))
+            .map(|hot| {
+                row(
+                    shortened(&hot.function, layout.longest_name),
+                    &hot.module,
+                    std::slice::from_ref(hot),
+                )
+            })
             .collect();
         if !rest.is_empty() {
             rows.push(row(format!("({} more)", grouped(rest.len() as i64)), "", rest));
         }
         rows.push(row("total".into(), "", &self.functions));
-        let headings = ["function", "module", ">fleet"].map(str::to_owned).into_iter();
+        let headings = leading("function".into(), "module", ">fleet".into());
         table(
             &headings
                 .chain(nodes.iter().map(|node| format!(">{}", node.row.node)))
@@ -129,13 +169,13 @@ fn percent(part: i64, whole: i64) -> f64 {
 }
 
 /// Cuts the middle, since a long C++ or Rust name differs from its siblings at the end.
-fn shortened(name: &str) -> String {
+fn shortened(name: &str, longest: usize) -> String {
     let characters: Vec<char> = name.chars().collect();
-    if characters.len() <= LONGEST_NAME {
+    if characters.len() <= longest {
         return name.to_owned();
     }
     let (head, tail) =
-        (&characters[..LONGEST_NAME / 2 - 1], &characters[characters.len() - LONGEST_NAME / 2..]);
+        (&characters[..longest / 2 - 1], &characters[characters.len() - longest / 2..]);
     head.iter().chain(&['…']).chain(tail).collect()
 }
 
@@ -146,10 +186,7 @@ fn notes_on(NodeReport { row, .. }: &NodeReport) -> Vec<String> {
             row.kernel_visible == Some(false),
             "kernel time is not included; to see it, set kernel.perf_event_paranoid to 1 or run as root",
         ),
-        (
-            row.lost_samples > 0,
-            "samples were lost; lower --frequency or --stack-size, or raise `ulimit -l`",
-        ),
+        (row.lost_samples > 0, "samples were lost; lower --frequency or --stack-size"),
         (
             row.lost_sideband > 0,
             "records of mappings and forks were lost, so some names may be missing or wrong",
