@@ -100,7 +100,10 @@ fn status_at_end(
     sample: &StackSample,
     stack_pointer: u64,
 ) -> StackStatus {
-    let is_further_up = matches!(stepped, Err(Error::CouldNotReadStack(wanted)) if wanted.wrapping_sub(stack_pointer) < LARGEST_STACK);
+    let is_further_up = match stepped {
+        Err(Error::CouldNotReadStack(wanted)) => wanted.wrapping_sub(stack_pointer) < LARGEST_STACK,
+        _ => false,
+    };
     match kind {
         FrameKind::Outermost => StackStatus::Complete,
         // The kernel's copy also ends at a page that was never touched, as in a large local array.

@@ -34,7 +34,13 @@ impl Family {
 
     fn signal(&mut self, signal: Signal) {
         self.refresh();
-        for pid in self.0.keys().filter_map(|pid| rustix::process::Pid::from_raw(*pid)) {
+        // Parents first, or a script would see its child die and go on to its next line.
+        let mut oldest_first: Vec<_> =
+            self.0.iter().map(|(pid, started)| (*started, *pid)).collect();
+        oldest_first.sort_unstable();
+        for pid in
+            oldest_first.into_iter().filter_map(|(_, pid)| rustix::process::Pid::from_raw(pid))
+        {
             // One that has just exited needs no signal.
             let _ = kill_process(pid, signal);
         }

@@ -156,7 +156,9 @@ impl Run {
             tokio::select! {
                 () = cancel => {}
                 Err(_never_created) = create => {}
-                () = sleep(CANCEL_PATIENCE) => say(format!("warning: could not cancel; try `fleetprof cancel {}`", self.id)),
+                () = sleep(CANCEL_PATIENCE) => {
+                    say(format!("warning: could not cancel; try `fleetprof cancel {}`", self.id));
+                }
             }
         }
         Ok(ControlFlow::Break(signal))

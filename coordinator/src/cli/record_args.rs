@@ -80,7 +80,8 @@ pub struct RecordArgs {
     )]
     collect: Vec<Collector>,
     /// Samples for each second of CPU time
-    #[arg(help_heading = "What", long, value_name = "HZ", value_parser = value_parser!(u32).range(1..), default_value_t = 999)]
+    #[arg(help_heading = "What", long, value_name = "HZ", default_value_t = 999)]
+    #[arg(value_parser = value_parser!(u32).range(1..))]
     frequency: u32,
     /// How much of the stack to unwind at each sample, up to 64KiB
     #[arg(help_heading = "What", long, value_name = "SIZE", value_parser = units::stack_size, default_value = "16KiB")]

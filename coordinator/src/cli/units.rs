@@ -10,6 +10,8 @@ use jiff::{Timestamp, Zoned};
 
 const YEAR: Duration = Duration::from_secs(366 * 86_400);
 const DURATION_FORMS: &str = "write a duration such as 90s, 1.5s, 500ms, 1h30m or 1:30:00";
+const TIME_FORMS: &str = "write a time as RFC 3339, such as 2030-01-31T14:30:00Z, or as 14:30 for \
+                          the next such local time";
 
 /// Splits `1.5s30ms` into 1.5 and `s30ms`.
 fn leading_number(text: &str) -> Option<(f64, &str)> {
@@ -118,7 +120,7 @@ fn time_after(text: &str, now: &Zoned) -> Result<FleetTime, String> {
             .ok()
             .or_else(|| local(text.parse().ok().filter(|_| text.contains(':'))?))
     };
-    let instant = instant.ok_or("write a time as RFC 3339, such as 2030-01-31T14:30:00Z, or as 14:30 for the next such local time")?;
+    let instant = instant.ok_or(TIME_FORMS)?;
     i64::try_from(instant.as_nanosecond())
         .map(FleetTime)
         .map_err(|_| "that is centuries away; check the year".into())

@@ -1,5 +1,6 @@
 //! The connection to one agent.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,9 +21,11 @@ const CALL_LIMIT: Duration = Duration::from_secs(60);
 const BURST: usize = 16;
 const BURST_LIMIT: Duration = Duration::from_millis(200);
 
-/// Bursts that overlap delay each other, so they take turns, but never wait long for one.
+/// Bursts that overlap delay each other, so they take turns. A burst to a far or slow node is
+/// mostly waiting, and passes its turn on early.
 static PROBING: Semaphore = Semaphore::const_new(1);
-const TURN_LIMIT: Duration = Duration::from_millis(20);
+const TURN_LENGTH: Duration = Duration::from_millis(4);
+const TURN_PATIENCE: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]
 pub struct NodeLink {
@@ -52,8 +55,13 @@ impl NodeLink {
     }
 
     pub async fn probe(&self, clock: &FleetClock) -> Result<Observation> {
-        let _turn = timeout(TURN_LIMIT, PROBING.acquire()).await;
-        timeout(CALL_LIMIT, self.burst(clock)).await?
+        let turn = timeout(TURN_PATIENCE, PROBING.acquire()).await;
+        let mut burst = pin!(self.burst(clock));
+        if let Ok(seen) = timeout(TURN_LENGTH, &mut burst).await {
+            return seen;
+        }
+        drop(turn);
+        timeout(CALL_LIMIT, burst).await?
     }
 
     async fn burst(&self, clock: &FleetClock) -> Result<Observation> {

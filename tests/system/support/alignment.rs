@@ -32,17 +32,30 @@ pub fn can_skew_clocks() -> bool {
         && machine_has("time namespaces", &format!("{} true", time_namespace()))
 }
 
-pub fn skewed_fleet(sandbox: &Sandbox) -> Vec<Running> {
+pub struct SkewedFleet(Vec<Running>);
+
+/// faketime names its shared memory after its pid, leaves it behind when killed, and fails when it
+/// finds one of that name.
+impl Drop for SkewedFleet {
+    fn drop(&mut self) {
+        for pid in self.0.iter().map(|process| process.child.id()) {
+            let _ = std::fs::remove_file(format!("/dev/shm/faketime_shm_{pid}"));
+            let _ = std::fs::remove_file(format!("/dev/shm/sem.faketime_sem_{pid}"));
+        }
+    }
+}
+
+pub fn skewed_fleet(sandbox: &Sandbox) -> SkewedFleet {
     sandbox.build("slots", &[]);
     let server = serve(sandbox, "127.0.0.1:0");
     let agents = SKEWS.map(|(name, monotonic, wall)| {
         let namespace = (monotonic != 0)
             .then(|| format!("{} --monotonic {}", time_namespace(), monotonic * 3600));
         let faked = (wall != 0).then(|| format!("faketime --exclude-monotonic -f {wall:+}h"));
-        let wrapper: Vec<_> = namespace.into_iter().chain(faked).collect();
+        let wrapper: Vec<_> = faked.into_iter().chain(namespace).collect();
         join(sandbox, &wrapper.join(" "), name, "--allow-launch")
     });
-    agents.into_iter().chain([server]).collect()
+    SkewedFleet(agents.into_iter().chain([server]).collect())
 }
 
 /// Records one window, which the program also knows by the true clock. Returns its edges too.
