@@ -10,9 +10,9 @@ use crate::clock::Knot;
 use crate::time::NodeTime;
 use crate::timeline::Timeline;
 
-/// Events are enabled this long before a window: on a busy node a timer fires tens of
-/// milliseconds late. Pauses shorter than this never disable them.
-const EARLY: Duration = Duration::from_millis(100);
+/// Events are enabled this long before a window: on an overloaded node a timer can fire hundreds
+/// of milliseconds late. Pauses shorter than this never disable them.
+const EARLY: Duration = Duration::from_millis(500);
 
 /// Disabling late is harmless, so after a window only the clock error needs a margin.
 const LATE: Duration = Duration::from_millis(1);
@@ -109,7 +109,7 @@ mod tests {
     #[test]
     fn samples_from_before_a_window_to_after_it() {
         let edits = [Edit::Switch(fleet(2_000), Gate::Off), Edit::Switch(fleet(5_000), Gate::On)];
-        let sampling = [800, 950, 2_001, 2_010, 4_800, 4_950].map(|ms| at(&edits, ms).sample);
+        let sampling = [400, 550, 2_001, 2_010, 4_400, 4_550].map(|ms| at(&edits, ms).sample);
         assert_eq!(sampling, [false, true, true, false, false, true]);
     }
 

@@ -1,4 +1,5 @@
 // Functions that are never inlined and burn a known amount of CPU time in their own code.
+#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -27,6 +28,9 @@ INLINE void burn_until_file(const char *path) {
     for (time_t end = time(0) + 120; access(path, F_OK) != 0 && time(0) < end;)
         burst();
 }
+
+// Many spinners run at once, and the tests' own commands should not queue behind them.
+INLINE void give_way(void) { setpriority(PRIO_PROCESS, 0, 5); }
 
 #define SPINNER(name) \
     OWN_FRAME void name(double seconds) { burn(seconds); }

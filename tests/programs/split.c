@@ -19,6 +19,7 @@ OWN_FRAME void outer(double seconds) {
 }
 
 int main(int argc, char **argv) {
+    give_way();
     double round = (argc > 1 ? atof(argv[1]) : 1) / 5;
     for (int turn = 0; turn < 5; turn++) {
         spin_60(0.6 * round);

@@ -10,9 +10,7 @@
 OWN_FRAME void spin_waiting(const char *path) { burn_until_file(path); }
 
 int main(int argc, char **argv) {
-    // Many of these run at once, and the test's own commands should not queue behind them.
-    if (nice(10) < 0)
-        return 1;
+    give_way();
     spin_waiting(argc > 1 ? "load" : "done");
     if (argc > 1) {
         void (*spin)(const char *) = dlsym(dlopen(argv[1], RTLD_NOW), "spin_in_plugin");

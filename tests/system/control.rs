@@ -78,20 +78,21 @@ fn actions_can_be_scheduled_in_any_order() {
 
     let mut record = sandbox.start("record --local-nodes 2 --kill -o out -- ./waiter");
     sandbox.wait_for_state("out", "running");
-    let stop = control(&sandbox, "stop --in 6s");
+    let mark = control(&sandbox, r#"mark --name "it's $(now); --""#);
+    control(&sandbox, "stop --in 1h");
+    control(&sandbox, "pause --in 30m");
+    control(&sandbox, "mark --name never --in 20m");
+    let status = sandbox.run("status").exits(0).stdout;
+    assert!(status.contains("pause at") && status.contains("end at"), "{status}");
+    sandbox.run("pause --in 2h").exits(2).says("ends before then");
+    sandbox.run("pause --at 2020-01-01T00:00:00Z").exits(2).says("ago");
+
+    let stop = control(&sandbox, "stop --in 10s");
     let before_stop =
         |millis: i64| jiff::Timestamp::from_nanosecond((stop - millis * 1_000_000).into()).unwrap();
     let resume = control(&sandbox, &format!("resume --at {}", before_stop(500)));
     let pause = control(&sandbox, &format!("pause --at {}", before_stop(1500)));
     let later_mark = control(&sandbox, &format!("mark --name later --at {}", before_stop(100)));
-    let mark = control(&sandbox, r#"mark --name "it's $(now); --""#);
-    let status = sandbox.run("status").exits(0).stdout;
-    assert!(
-        ["pause at", "resume at", "end at"].iter().all(|line| status.contains(line)),
-        "{status}"
-    );
-    sandbox.run("pause --in 1h").exits(2).says("ends before then");
-    sandbox.run("pause --at 2020-01-01T00:00:00Z").exits(2).says("ago");
     record.finish().exits(0).says("it's $(now); --");
 
     let tables = sandbox.tables("out");

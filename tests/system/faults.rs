@@ -176,7 +176,7 @@ fn samples_lost_to_a_stalled_agent_are_counted_even_at_the_very_end() {
     let sandbox = Sandbox::new();
     sandbox.build("split", &[]);
     let mut record = sandbox.start(
-        "record -o out -- sh -c 'echo $PPID > agent; kill -STOP $PPID; ./split 1.5; touch over'",
+        "record --grace 5m -o out -- sh -c 'echo $PPID >agent; kill -STOP $PPID; ./split 1.5; touch over'",
     );
     wait_until("the command to end", || sandbox.has("over"));
     kill_process(

@@ -48,7 +48,7 @@ fn the_command_gets_what_it_would_have_got_from_the_shell() {
     let sandbox = Sandbox::new();
     let script = r#"
         cat > probe <<'END'
-printf '[%s]' "$@"; cat; cat <&7; ulimit -Sn; pwd; ls /proc/$$/fd; grep -E '^Sig(Blk|Ign)' /proc/$$/status
+printf '[%s]' "$@"; cat; cat <&7; ulimit -Sn; pwd; ls /proc/$$/fd; exec grep -E '^Sig(Blk|Ign)' /proc/self/status
 END
         echo extra > seventh; ulimit -Sn 777; trap '' HUP
         set -- 'a b' '$(x)' '' "$(printf '\377')" --kill

@@ -15,7 +15,7 @@ use crate::api::{Control, Receipt};
 use crate::raw_log::Record;
 
 /// A node must enable its events before a resume, even when its CPUs are all busy.
-const RESUME_LEAD: Duration = Duration::from_millis(100);
+const RESUME_LEAD: Duration = Duration::from_millis(200);
 
 /// Hearing late of a pause or stop does no harm, since the cut is made here.
 const CUT_LEAD: Duration = Duration::from_millis(10);
