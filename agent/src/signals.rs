@@ -3,10 +3,17 @@
 use std::future::poll_fn;
 use std::io;
 use std::task::Poll;
+use std::time::{Duration, Instant};
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-pub struct StopSignals(Vec<(i32, Signal)>);
+/// `timeout` and `sudo` signal both their child and its group, and that is one request, not two.
+const ECHO: Duration = Duration::from_millis(20);
+
+pub struct StopSignals {
+    signals: Vec<(i32, Signal)>,
+    last: Option<Instant>,
+}
 
 impl StopSignals {
     /// From now on these signals no longer end the process by themselves.
@@ -19,13 +26,22 @@ impl StopSignals {
             .filter(|number| ignored & (1 << (number - 1)) == 0);
         let numbers = [libc::SIGINT, libc::SIGTERM].into_iter().chain(optional);
         let listen = |number| Ok((number, signal(SignalKind::from_raw(number))?));
-        numbers.map(listen).collect::<io::Result<_>>().map(Self)
+        Ok(Self { signals: numbers.map(listen).collect::<io::Result<_>>()?, last: None })
     }
 
     /// The number of the next signal. Cancel-safe.
     pub async fn next(&mut self) -> i32 {
+        loop {
+            let number = self.receive().await;
+            if self.last.replace(Instant::now()).is_none_or(|last| last.elapsed() > ECHO) {
+                return number;
+            }
+        }
+    }
+
+    async fn receive(&mut self) -> i32 {
         poll_fn(|context| {
-            let mut signals = self.0.iter_mut();
+            let mut signals = self.signals.iter_mut();
             let arrived = signals.find_map(|(number, signal)| {
                 signal.poll_recv(context).is_ready().then_some(*number)
             });

@@ -15,8 +15,8 @@ fn cargo_install_from_git_records_and_reports_outside_the_checkout() {
         .arg(format!("file://{}", project().display()))
         .arg("--root")
         .arg(sandbox.path("installed"));
-    // A folder of its own that lasts, so that the dependencies are not built for every run.
-    install.arg("--target-dir").arg(concat!(env!("CARGO_TARGET_TMPDIR"), "/install"));
+    // The release build of the checkout has built the same dependencies already.
+    install.arg("--target-dir").arg(concat!(env!("CARGO_TARGET_TMPDIR"), "/.."));
     assert!(install.current_dir(sandbox.path("")).status().unwrap().success());
 
     sandbox.build("split", &[]);

@@ -18,18 +18,21 @@ use crate::client::Client;
 use crate::local::result_folder::ClaimedFolder;
 use crate::server::{files_of, require_finished};
 
-pub async fn run(args: FetchArgs) -> Result<()> {
+pub async fn run(args: FetchArgs) -> Result<u8> {
     let mut signals = StopSignals::install()?;
     let mut folder = ClaimedFolder::claim(args.result_dir.as_deref())?;
     tokio::select! {
         outcome = fetch(&args, &folder.path) => outcome?,
-        _ = signals.next() => bail!("interrupted; the recording is not affected"),
+        signal = signals.next() => {
+            say("Nothing was fetched, and the recording is not affected.");
+            return Ok(128 + signal as u8);
+        }
     }
     folder.set_kept(true);
     if !args.quiet {
         say(format!("Result: {}", folder.path.display()));
     }
-    Ok(())
+    Ok(0)
 }
 
 async fn fetch(args: &FetchArgs, to: &Path) -> Result<()> {

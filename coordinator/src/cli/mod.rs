@@ -55,7 +55,7 @@ fn run(command: Command) -> Result<u8> {
         Command::Mark { name, control } => briefly(control::act(Control::Mark(name), control)),
         Command::Nodes(args) => briefly(listings::nodes(args)),
         Command::List(args) => briefly(listings::list(args)),
-        Command::Fetch(args) => briefly(fetch::run(args)),
+        Command::Fetch(args) => on_runtime(Level::WARN, fetch::run(args)),
     }
 }
 
