@@ -5,7 +5,7 @@ use std::fs;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::fleet::{
-    TICKET, address_in, detach, fleet, id_of, join, serve, wait_for_online,
+    TICKET, address_in, detach, fleet, id_of, join, serve, spool_of, wait_for_online,
 };
 use crate::support::process::{column, is_alive};
 use crate::support::relay::Relay;
@@ -19,8 +19,7 @@ fn fetch(sandbox: &Sandbox, recording: &str, folder: &str) -> Tables {
 }
 
 fn spooled_batches(sandbox: &Sandbox, node: &str) -> usize {
-    let recordings =
-        fs::read_dir(sandbox.path(&format!(".local/state/fleetprof/agents/{node}/spool"))).unwrap();
+    let recordings = fs::read_dir(spool_of(sandbox, node)).unwrap();
     let files = recordings
         .flatten()
         .flat_map(|recording| fs::read_dir(recording.path()).into_iter().flatten().flatten());
@@ -199,7 +198,7 @@ fn a_batch_that_the_spool_cannot_take_leaves_a_counted_gap_and_no_orphaned_stack
     let _fleet = fleet(&sandbox, 1);
     let recording = detach(&sandbox, "--start-paused -- ./waiter");
     // A folder in the place of the segment's first batch, which has the dictionary, fails its write.
-    let spool = sandbox.path(".local/state/fleetprof/agents/n1/spool").join(id_of(&recording));
+    let spool = spool_of(&sandbox, "n1").join(id_of(&recording));
     sandbox.wait_for_state(&recording, "paused");
     fs::create_dir(spool.join("1-0-0.batch")).unwrap();
     sandbox.run(&format!("resume {recording}")).exits(0);
@@ -273,8 +272,7 @@ fn an_interrupt_while_arming_launches_nothing() {
     record.finish().exits(130);
     agents[1].signal(Signal::CONT);
     wait_until("the cancel", || states() == ["cancelled"]);
-    let spools = ["n1", "n2"]
-        .map(|node| sandbox.path(&format!(".local/state/fleetprof/agents/{node}/spool")));
+    let spools = ["n1", "n2"].map(|node| spool_of(&sandbox, node));
     wait_until("the nodes to let go", || {
         spools.iter().all(|spool| fs::read_dir(spool).unwrap().count() == 0)
     });

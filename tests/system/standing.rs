@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::fleet::{
-    TICKET, detach, fleet, id_of, join, serve, start_agent, wait_for_online,
+    TICKET, detach, fleet, id_of, join, serve, spool_of, start_agent, wait_for_online,
 };
 use crate::support::process::{Running, column};
 use crate::support::sandbox::{Sandbox, project};
@@ -53,7 +53,7 @@ fn a_selection_is_recorded_and_its_result_and_output_come_home() {
                 .eq((1..=400_000).map(|line| line.to_string()))
         );
         assert!(node.wire_bytes > 0 && node.agent_cpu_ns > 0);
-        let spool = sandbox.path(&format!(".local/state/fleetprof/agents/{}/spool", node.node));
+        let spool = spool_of(&sandbox, &node.node);
         assert_eq!(fs::read_dir(spool).unwrap().count(), 0);
     }
     let cached = fs::read_dir(sandbox.path("state/binaries"))

@@ -61,8 +61,11 @@ async fn respond(
             }
         }
         AgentRequest::Release(id) => {
-            tokio::task::spawn_blocking(move || sessions.release(&id)).await?;
-            answer(out, Ok(())).await
+            let release = move || {
+                sessions.release(&id);
+                Ok(())
+            };
+            answer(out, off_thread(release).await).await
         }
     }
 }

@@ -202,6 +202,10 @@ impl Recording {
         self.cancelled || self.failure.is_some()
     }
 
+    pub(super) fn end(&self) -> Option<FleetTime> {
+        self.timeline.as_ref()?.end()
+    }
+
     pub(super) fn has_ended(&self, now: FleetTime) -> bool {
         self.timeline.as_ref().map_or(self.is_discarding(), |timeline| timeline.has_ended(now))
     }
@@ -260,7 +264,7 @@ impl Recording {
     }
 
     fn waits_for_nodes(&self, now: FleetTime) -> bool {
-        let end = self.timeline.as_ref().and_then(Timeline::end).unwrap_or(now);
+        let end = self.end().unwrap_or(now);
         let holds_up =
             |member: &Member| member.holds_up_result(now, end, self.plan.grace, self.plan.kill);
         !self.is_discarding() && self.members.iter().any(holds_up)

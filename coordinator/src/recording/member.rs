@@ -133,6 +133,11 @@ impl Member {
         self.takes_part() && !self.outcome.command.is_over()
     }
 
+    /// As far as can be seen now: an absent node's command may be running too.
+    pub fn is_running_command(&self) -> bool {
+        self.is_online() && self.outcome.command == CommandState::Running
+    }
+
     fn has_nothing_left(&self) -> bool {
         self.outcome.all_stored && self.outcome.command.is_over()
     }
@@ -169,7 +174,7 @@ impl Member {
         if !self.is_online() {
             return self.may_have_command_running() && !self.is_past_grace(now, grace);
         }
-        let is_running = self.takes_part() && self.outcome.command == CommandState::Running;
+        let is_running = self.takes_part() && self.is_running_command();
         is_running
             || ((self.step != Step::Rest || self.reconnected) && !self.is_stalled(now, end, grace))
     }
@@ -329,7 +334,7 @@ impl Member {
     }
 
     /// Whether an edit of the timeline would reach it now.
-    pub fn is_steerable(&self) -> bool {
+    fn is_steerable(&self) -> bool {
         self.is_ready() && !self.reconnected && matches!(self.step, Step::Probe | Step::Pull)
     }
 

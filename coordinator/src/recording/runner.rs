@@ -164,11 +164,18 @@ impl Runner {
         self.ticked.notify_waiters();
     }
 
-    /// The exit status is held back until the manifest has it, since that is a client's cue to copy.
-    pub fn overview(&self, machine: &Recording, now: FleetTime) -> Overview {
-        let overview = machine.overview(now);
-        let has_returned = self.has_returned.load(Ordering::Acquire);
-        Overview { exit_status: overview.exit_status.filter(|_| has_returned), ..overview }
+    /// The overview, once the state is not `seen`, or all is over, or the time is up. The exit
+    /// status is held back until the manifest has it, since that is a client's cue to copy.
+    pub async fn watch(&self, seen: Option<State>, patience: Duration) -> Overview {
+        let has_returned = || self.has_returned.load(Ordering::Acquire);
+        let has_news = |machine: &Recording, now| {
+            (Some(machine.state(now)) != seen || has_returned()).then_some(())
+        };
+        self.wait_for(patience, has_news).await;
+        self.look(|machine, now| {
+            let overview = machine.overview(now);
+            Overview { exit_status: overview.exit_status.filter(|_| has_returned()), ..overview }
+        })
     }
 
     pub fn look<T>(&self, view: impl FnOnce(&Recording, FleetTime) -> T) -> T {

@@ -37,7 +37,7 @@ impl Recording {
 
     /// Nothing more will happen, unless an absent node returns.
     pub fn is_settled(&self, now: FleetTime) -> bool {
-        let end = self.timeline.as_ref().and_then(Timeline::end).unwrap_or(now);
+        let end = self.end().unwrap_or(now);
         let has_business = |member: &Member| member.has_business(now, end, self.plan.grace);
         let is_done = || !self.tables_are_stale && !self.members.iter().any(has_business);
         self.has_wrapped_up() && !self.wrapping_up && (self.is_stuck() || is_done())
@@ -79,14 +79,12 @@ impl Recording {
             state: self.state(now),
             now,
             start: self.timeline.as_ref().map(Timeline::start),
-            end: self.timeline.as_ref().and_then(Timeline::end),
+            end: self.end(),
             nodes: self.members.len(),
             nodes_present: count(|member| member.is_ready() || member.outcome.all_stored),
             samples: self.members.iter().map(|member| member.samples).sum(),
             lost_samples: self.members.iter().map(|member| member.lost_samples).sum(),
-            commands_running: count(|member| {
-                member.is_online() && member.outcome.command == CommandState::Running
-            }),
+            commands_running: count(Member::is_running_command),
             upcoming: self.upcoming(now),
             failure: self.failure.clone(),
             exit_status: self.is_settled(now).then(|| self.exit_status()),
@@ -134,7 +132,7 @@ impl Recording {
                 .clock
                 .last_knot()
                 .map(|knot| nanos(knot.error_at(knot.node + now.since(knot.fleet)))),
-            command_running: member.is_online() && member.outcome.command == CommandState::Running,
+            command_running: member.is_running_command(),
             exit_code: member.outcome.exit_code().map(i64::from),
             processes: Vec::new(),
         };

@@ -81,16 +81,7 @@ async fn watch(
     seen: Option<State>,
 ) -> Result<Overview> {
     if let Some(runner) = coordinator.runner(id) {
-        let is_news =
-            |overview: &Overview| Some(overview.state) != seen || overview.exit_status.is_some();
-        let news = runner
-            .wait_for(WATCH_PERIOD, |machine, now| {
-                Some(runner.overview(machine, now)).filter(is_news)
-            })
-            .await;
-        return Ok(
-            news.unwrap_or_else(|| runner.look(|machine, now| runner.overview(machine, now)))
-        );
+        return Ok(runner.watch(seen, WATCH_PERIOD).await);
     }
     let (_, manifest) = coordinator.store.find(id)?;
     ensure!(

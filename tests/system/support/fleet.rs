@@ -1,6 +1,6 @@
 //! A standing coordinator and its agents, on loopback.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::process::{Running, column};
 use super::sandbox::{FLEETPROF, Sandbox};
@@ -67,4 +67,8 @@ pub fn detach(sandbox: &Sandbox, options: &str) -> String {
 
 pub fn id_of(detached: &str) -> &str {
     detached.split(' ').next().unwrap()
+}
+
+pub fn spool_of(sandbox: &Sandbox, node: &str) -> PathBuf {
+    sandbox.path(&format!(".local/state/fleetprof/agents/{node}/spool"))
 }
