@@ -76,3 +76,15 @@ fn open_terminal(sandbox: &Sandbox, command: &str) -> (Running, ChildStdin) {
 fn is_unfenced(screen: &str) -> bool {
     screen.rfind("\x1b[r") > screen.rfind("\x1b[1;23r")
 }
+
+#[test]
+fn an_interrupt_works_where_the_session_has_no_id() {
+    if !machine_has("pid namespaces", "unshare --map-root-user --pid --fork --mount-proc true") {
+        return;
+    }
+    // The command interrupts `record`, its grandparent, and then itself.
+    let command = r"kill -INT \$(cut -d\  -f4 /proc/\$PPID/stat); sleep 1; kill -INT \$\$";
+    let inside = format!(r#"fleetprof record -- sh -c "{command}"; exit $?"#);
+    let script = format!("unshare --map-root-user --pid --fork --mount-proc sh -c '{inside}'");
+    Sandbox::new().shell(&script).finish().exits(130).says("Result: ");
+}

@@ -3,8 +3,8 @@
 use std::io::{Write, stderr};
 use std::os::fd::AsFd;
 
-use rustix::process::{getpgrp, getsid};
-use rustix::termios::{LocalModes, tcgetattr, tcgetpgrp, tcgetwinsize};
+use procfs::process::{Process, Stat};
+use rustix::termios::{LocalModes, tcgetattr, tcgetwinsize};
 use signal_hook::consts::{SIGINT, SIGTSTP};
 use signal_hook::low_level::emulate_default_handler;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -17,19 +17,22 @@ pub fn width(stream: impl AsFd) -> Option<usize> {
     tcgetwinsize(stream).ok().map(|size| size.ws_col.into()).filter(|columns| *columns > 1)
 }
 
+/// Asks `/proc`, because the ID of a session or group can be 0, which rustix's calls cannot return.
+/// That is so under a bare init, and when the leader is in an outer pid namespace.
+fn own_job(holds: impl FnOnce(Stat) -> bool) -> bool {
+    Process::myself().and_then(|me| me.stat()).is_ok_and(holds)
+}
+
 /// A job in the background must not draw over the shell's prompt.
 pub fn can_redraw() -> bool {
-    let in_foreground = tcgetpgrp(stderr()).map_or(true, |group| group == getpgrp());
     tcgetattr(stderr()).is_ok()
-        && in_foreground
+        && own_job(|job| job.tty_nr == 0 || job.tpgid == job.pgrp)
         && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
 }
 
 /// A shell goes on with its loop or script after Ctrl-C, unless the child really died of it.
 pub fn die_of_interrupt_under_a_shell() {
-    let has_parent_here = getsid(None).is_ok_and(|leader| leader != rustix::process::getpid());
-    let terminal = std::fs::File::open("/dev/tty");
-    if has_parent_here && terminal.is_ok_and(|terminal| tcgetpgrp(terminal) == Ok(getpgrp())) {
+    if own_job(|job| job.session != job.pid && job.tpgid == job.pgrp) {
         let _ = emulate_default_handler(SIGINT);
     }
 }
@@ -106,7 +109,7 @@ impl LiveLine {
             };
             self.clear();
             // With no shell to resume us, the kernel too would ignore Ctrl-Z.
-            if is_suspend && getsid(None) != Ok(getpgrp()) {
+            if is_suspend && own_job(|job| job.session != job.pgrp) {
                 let _ = emulate_default_handler(SIGTSTP);
             }
         }
