@@ -1,6 +1,7 @@
 //! Facts and limits of this machine.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result};
 use fleetprof_shared::clock::boot_id;
@@ -8,6 +9,8 @@ use fleetprof_shared::messages::NodeFacts;
 use fleetprof_shared::names::host_name;
 use procfs::{CpuInfo, Current};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+const CPU_FOLDER: &str = "/sys/devices/system/cpu";
 
 pub fn facts() -> NodeFacts {
     let cpu_model = CpuInfo::current().ok().and_then(|info| info.model_name(0).map(str::to_owned));
@@ -23,9 +26,23 @@ pub fn facts() -> NodeFacts {
 /// Every CPU that a target could run on. Their numbers can have gaps, and our own affinity says
 /// nothing about the target's.
 pub fn online_cpus() -> Result<Vec<u16>> {
-    let path = "/sys/devices/system/cpu/online";
+    cpu_list("online")
+}
+
+/// With those that are offline.
+pub fn present_cpus() -> Result<Vec<u16>> {
+    cpu_list("present")
+}
+
+/// Changes each time that the CPU comes online, since the kernel then makes this folder anew.
+pub fn cpu_incarnation(cpu: u16) -> Option<u64> {
+    Some(fs::metadata(format!("{CPU_FOLDER}/cpu{cpu}/topology")).ok()?.ino())
+}
+
+fn cpu_list(name: &str) -> Result<Vec<u16>> {
+    let path = format!("{CPU_FOLDER}/{name}");
     let list =
-        fs::read_to_string(path).with_context(|| format!("cannot read {path}; mount /sys"))?;
+        fs::read_to_string(&path).with_context(|| format!("cannot read {path}; mount /sys"))?;
     parse_cpu_list(&list)
         .with_context(|| format!("{path} holds {list:?}, which is no list of CPUs"))
 }
@@ -44,7 +61,7 @@ pub fn kernel_setting(name: &str) -> Option<i64> {
     fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
 }
 
-/// We hold two events per CPU and every binary seen. Returns the limit that commands should get.
+/// We hold events for each CPU and thread, and every binary seen. Returns the limit that commands should get.
 pub fn raise_file_limit() -> Rlimit {
     let original = getrlimit(Resource::Nofile);
     // If this fails, the open that runs out says so.

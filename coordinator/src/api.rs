@@ -11,6 +11,8 @@ use fleetprof_shared::time::{FleetTime, wall_clock_ns};
 use fleetprof_shared::timeline::Timeline;
 use serde::{Deserialize, Serialize};
 
+use crate::finalize::Work;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Request {
     /// Answered with [`Created`], once the start is fixed.
@@ -119,6 +121,7 @@ pub struct Overview {
     pub commands_running: usize,
     /// The next few things on the timeline.
     pub upcoming: Vec<(FleetTime, String)>,
+    pub finalization: Option<Work>,
     pub failure: Option<Problem>,
     /// Set once nothing more will happen: the tables are final and the commands have ended.
     pub exit_status: Option<u8>,

@@ -1,9 +1,10 @@
 //! The coordinator, and the `fleetprof` command that embeds it or talks to a standing one.
 
 pub mod api;
+mod archive;
 pub mod cli;
 mod client;
-mod finalize;
+pub mod finalize;
 mod fleet;
 mod local;
 pub mod raw_log;

@@ -3,6 +3,7 @@
 pub mod batch;
 pub mod clock;
 pub mod digest;
+pub mod elf;
 pub mod files;
 pub mod logging;
 pub mod messages;

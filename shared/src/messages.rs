@@ -14,7 +14,7 @@ use crate::ticket::Secret;
 use crate::time::NodeTime;
 
 /// Raised with any change to a message. It travels alone, ahead of the hello.
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 2;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Hello {
@@ -85,6 +85,8 @@ pub struct Armed {
     pub frequency_hz: u32,
     /// Each thing that the node does otherwise than asked.
     pub warnings: Vec<String>,
+    /// Says that nothing here matches the target yet.
+    pub unmatched: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -116,6 +118,8 @@ pub struct Progress {
     pub lost_samples: u64,
     /// Why the node stopped early or has gaps.
     pub trouble: Option<String>,
+    /// Says that nothing here has matched the target so far.
+    pub unmatched: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -134,11 +138,15 @@ pub enum CommandState {
     NeverRan,
     /// It was launched by an agent that has since gone.
     Unknown,
+    /// There is no command: the target was started by others.
+    Attached,
+    /// Sampling of such a target has ended, or all its `--pid` processes have.
+    Detached,
 }
 
 impl CommandState {
     pub fn is_over(self) -> bool {
-        !matches!(self, Self::Held | Self::Running)
+        !matches!(self, Self::Held | Self::Running | Self::Attached)
     }
 }
 

@@ -19,6 +19,18 @@ pub struct Plan {
     pub require_all: bool,
     #[serde(rename = "grace_ns", with = "in_nanos")]
     pub grace: Duration,
+    #[serde(default)]
+    pub output: Output,
+}
+
+/// What becomes of the raw log.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Output {
+    /// Folders on the coordinator's machine that may hold debug files.
+    pub search_dirs: Vec<OsText>,
+    pub no_finalize: bool,
+    pub discard_raw: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,12 +41,73 @@ pub enum Target {
         /// Where the command runs, on the nodes that have this folder.
         folder: Option<OsText>,
     },
+    /// What is running already, or will be started by others. It is never stopped or signalled.
+    Attach(Attach),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Attach {
+    Pids(Vec<i32>),
+    /// Every process with one of these names.
+    Processes(Vec<OsText>),
+    Cgroup(OsText),
+    /// A Docker container's name or ID.
+    Container(String),
+    SystemWide,
+}
+
+impl Target {
+    pub fn is_launch(&self) -> bool {
+        matches!(self, Self::Launch { .. })
+    }
+
+    /// As it would be written after `fleetprof record`.
+    pub fn words(&self) -> Vec<String> {
+        let text = |text: &OsText| text.0.to_string_lossy().into_owned();
+        let (option, values) = match self {
+            Self::Launch { command, .. } => return command.iter().map(text).collect(),
+            Self::Attach(Attach::SystemWide) => return vec!["--system-wide".into()],
+            Self::Attach(Attach::Pids(pids)) => {
+                ("--pid", pids.iter().map(i32::to_string).collect())
+            }
+            Self::Attach(Attach::Processes(names)) => {
+                ("--process", names.iter().map(text).collect())
+            }
+            Self::Attach(Attach::Cgroup(path)) => ("--cgroup", vec![text(path)]),
+            Self::Attach(Attach::Container(name)) => ("--container", vec![name.clone()]),
+        };
+        values.into_iter().flat_map(|value| [option.to_owned(), value]).collect()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Sampling {
     pub frequency_hz: u32,
     pub stack_bytes: u32,
+    pub stacks: StackMode,
+    /// Leave out the target's child processes, though not its threads.
+    pub no_follow_children: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StackMode {
+    #[default]
+    Dwarf,
+    Fp,
+    None,
+}
+
+impl StackMode {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Dwarf => "dwarf",
+            Self::Fp => "fp",
+            Self::None => "none",
+        }
+    }
 }
 
 /// When something should happen.

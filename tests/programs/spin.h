@@ -1,4 +1,6 @@
 // Functions that are never inlined and burn a known amount of CPU time in their own code.
+#pragma once
+#include <stdlib.h>
 #include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
@@ -27,6 +29,14 @@ INLINE void burn(double seconds) {
 INLINE void burn_until_file(const char *path) {
     for (time_t end = time(0) + 120; access(path, F_OK) != 0 && time(0) < end;)
         burst();
+}
+
+// HOW is a number of seconds, or else a file to wait for.
+INLINE void burn_as_told(const char *how) {
+    if (how[0] >= '0' && how[0] <= '9')
+        burn(strtod(how, 0));
+    else
+        burn_until_file(how);
 }
 
 // Many spinners run at once, and the tests' own commands should not queue behind them.

@@ -85,7 +85,8 @@ impl World {
             id: "simulated".parse().unwrap(),
             plan: Plan {
                 target: Target::Launch { command: Vec::new(), folder: None },
-                sampling: Sampling { frequency_hz: 999, stack_bytes: 0 },
+                sampling: Sampling { frequency_hz: 999, ..Sampling::default() },
+                output: Default::default(),
                 timing,
                 kill: true,
                 require_all: true,

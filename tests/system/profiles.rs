@@ -6,18 +6,18 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::support::machine_has;
 use crate::support::process::{Running, column};
 use crate::support::sandbox::{FLEETPROF, Sandbox};
+use crate::support::{machine_has, tools};
 
 fn has_duckdb() -> bool {
-    machine_has("DuckDB for Python (pip install duckdb)", "python3 -c 'import duckdb'")
+    machine_has("DuckDB for Python", "$TOOLS/venv/bin/python3 -c 'import duckdb'")
 }
 
 /// The rows of a query, by DuckDB alone.
 fn duckdb(sandbox: &Sandbox, query: &str) -> Vec<Vec<Value>> {
     let script = "import duckdb, json, sys; print(json.dumps(duckdb.sql(sys.argv[1]).fetchall()))";
-    let mut python = Command::new("python3");
+    let mut python = Command::new(tools().join("venv/bin/python3"));
     python.args(["-c", script, query]).current_dir(sandbox.path(""));
     serde_json::from_value(Running::start(&mut python).finish().json()).unwrap()
 }
@@ -153,8 +153,8 @@ fn deep_vdso_kernel_and_stripped_code_is_kept_and_labelled() {
     sandbox
         .run("record -o out -- ./awkward ./plugin")
         .exits(0)
-        .says("raise --stack-size")
-        .says("without symbols");
+        .says("deeper than the part copied")
+        .says("without symbols, shown as MODULE+0xOFFSET, in plugin (");
     let tables = sandbox.tables("out");
 
     let deep: Vec<_> =

@@ -30,6 +30,7 @@ pub fn event(sampling: Sampling, warnings: &mut Vec<String>) -> SampledEvent {
         builder,
         weight: period_ns,
         frequency_hz,
+        stacks: sampling.stacks,
         stack_bytes: sampling.stack_bytes,
     }
 }

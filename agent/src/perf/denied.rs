@@ -4,6 +4,8 @@ use std::io;
 
 use fleetprof_shared::problem::Problem;
 
+use crate::machine::kernel_setting;
+
 pub fn is_denial(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EACCES | libc::EPERM))
 }
@@ -21,8 +23,7 @@ pub fn explain(error: &io::Error, paranoid: Option<i64>) -> Problem {
              (`docker run --cap-add PERFMON`), and under systemd allow it in SystemCallFilter"
         ),
         (Some(libc::EMFILE | libc::ENFILE), _) => {
-            "cannot open two perf events for each CPU: too many open files; raise `ulimit -n`"
-                .into()
+            "cannot open perf events for each CPU: too many open files; raise `ulimit -n`".into()
         }
         (Some(libc::ENOSYS), _) | (_, None) => format!(
             "perf events are not available ({error}); use a kernel built with CONFIG_PERF_EVENTS, \
@@ -30,6 +31,20 @@ pub fn explain(error: &io::Error, paranoid: Option<i64>) -> Problem {
         ),
         _ => format!("cannot open a perf event: {error}; fleetprof needs Linux 4.18 or later"),
     })
+}
+
+/// For events on a cgroup or on all of a CPU, which need more privilege than those on a process.
+pub fn explain_machine_wide(error: &io::Error, option: &str) -> Problem {
+    match kernel_setting("perf_event_paranoid") {
+        Some(level @ 1..) if is_denial(error) => Problem::failure(format!(
+            "{option} is denied, because kernel.perf_event_paranoid is {level}; run as root or with \
+             CAP_PERFMON, run `sudo sysctl kernel.perf_event_paranoid=0`, or use --pid or --process"
+        )),
+        _ if error.raw_os_error() == Some(libc::ENOENT) => Problem::failure(format!(
+            "{option} needs the kernel's perf_event cgroup controller; use --pid or --process"
+        )),
+        level => explain(error, level),
+    }
 }
 
 #[cfg(test)]

@@ -1,26 +1,32 @@
 //! Merges the rings by time, so that a mapping made on one CPU precedes its samples on another.
 
+use std::collections::VecDeque;
+
 use fleetprof_shared::time::NodeTime;
 
 use super::Record;
 
 #[derive(Default)]
 pub struct Sorter {
-    waiting: Vec<Record>,
+    waiting: VecDeque<Record>,
 }
 
 impl Sorter {
-    /// Adds a round of records, and returns all up to `horizon`, before which no ring has more.
-    pub fn release(
-        &mut self,
-        records: Vec<Record>,
-        horizon: NodeTime,
-    ) -> impl Iterator<Item = Record> {
+    pub fn add(&mut self, records: Vec<Record>) {
         self.waiting.extend(records);
         // The stable sort merges the runs that each ring contributes.
-        self.waiting.sort_by_key(|record| record.time);
-        let ready = self.waiting.partition_point(|record| record.time <= horizon);
-        self.waiting.drain(..ready)
+        self.waiting.make_contiguous().sort_by_key(|record| record.time);
+    }
+
+    /// The earliest record, if it is no later than `horizon`, before which no ring has more.
+    pub fn next_until(&mut self, horizon: NodeTime) -> Option<Record> {
+        self.waiting.pop_front_if(|record| record.time <= horizon)
+    }
+
+    /// What has happened already, but has not been taken yet.
+    pub fn upcoming(&self) -> &[Record] {
+        // Adding leaves the queue in one piece, and taking keeps it so.
+        self.waiting.as_slices().0
     }
 }
 
@@ -41,7 +47,8 @@ mod tests {
                 tid: Tid(1),
                 change: Change::Exited,
             };
-            let released = sorter.release(times.iter().map(record).collect(), NodeTime(horizon));
+            sorter.add(times.iter().map(record).collect());
+            let released = std::iter::from_fn(|| sorter.next_until(NodeTime(horizon)));
             released.map(|record| record.time.0).collect()
         };
         assert_eq!(round(&[1, 5, 12, 2, 4], 10), [1, 2, 4, 5]);

@@ -1,11 +1,14 @@
-//! Parses the kernel's records from plain bytes, for the layouts that `events.rs` asks for.
+//! Parses the kernel's records from plain bytes, for the layouts that `sources.rs` asks for.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
 use fleetprof_shared::batch::{FileOffset, Pid, Tid};
+use fleetprof_shared::plan::StackMode;
 use fleetprof_shared::time::NodeTime;
+
+use super::registers::{KERNEL_ORDER, Registers};
 
 const RECORD_LOST: u32 = 2;
 const RECORD_COMM: u32 = 3;
@@ -19,8 +22,12 @@ const MISC_MODE_MASK: u16 = 7;
 const MISC_KERNEL: u16 = 1;
 const MISC_COMM_EXEC: u16 = 1 << 13;
 
-/// rbp, rsp and rip, which the kernel writes in that order.
-pub const REGISTER_MASK: u64 = 0b111 << 6;
+const REGISTERS_64_BIT: u64 = 2;
+
+/// In a call chain, these say whose addresses follow. Every marker is above the last.
+const CONTEXT_KERNEL: u64 = -128i64 as u64;
+const CONTEXT_USER: u64 = -512i64 as u64;
+const CONTEXT_LOWEST: u64 = -4095i64 as u64;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
@@ -32,7 +39,7 @@ pub struct Record {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {
-    Sampled(StackSample),
+    Sampled(Box<StackSample>),
     Mapped(Mapping),
     Renamed(String),
     Executed(String),
@@ -40,23 +47,21 @@ pub enum Change {
     Exited,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct StackSample {
     pub cpu: u16,
-    pub in_kernel: bool,
-    /// Where user code was, or where it entered the kernel.
+    /// The event that was opened, whichever inherited copy took the sample.
+    pub source: u64,
+    /// Innermost first. Empty unless the sample fell in the kernel.
+    pub kernel_chain: Vec<u64>,
+    /// The instruction pointer, and then whatever the kernel found by following frame pointers.
+    pub user_chain: Vec<u64>,
+    /// Where 64-bit user code was, or where it entered the kernel.
     pub registers: Option<Registers>,
     /// From the stack pointer up. It holds the program's data, and never leaves this process.
     pub stack: Vec<u8>,
     /// The copy ended for lack of room, not at the top of the stack.
     pub stack_is_cut: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Registers {
-    pub frame_pointer: u64,
-    pub stack_pointer: u64,
-    pub instruction_pointer: u64,
 }
 
 /// Executable memory.
@@ -75,7 +80,8 @@ pub struct FileIdentity {
     pub minor: u32,
     /// Zero for memory that no file backs.
     pub inode: u64,
-    pub generation: u64,
+    /// `None` from `/proc`, which does not give it.
+    pub generation: Option<u64>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -111,10 +117,10 @@ impl Fields<'_> {
 }
 
 /// `body` follows the 8-byte header. Returns `None` if it is too short for its kind.
-pub fn parse(kind: u32, misc: u16, body: &[u8], cpu: u16) -> Option<Parsed> {
+pub fn parse(kind: u32, misc: u16, body: &[u8], cpu: u16, stacks: StackMode) -> Option<Parsed> {
     let mut fields = Fields(body);
     let (pid, tid, change) = match kind {
-        RECORD_SAMPLE => return parse_sample(fields, misc, cpu).map(Parsed::Record),
+        RECORD_SAMPLE => return parse_sample(fields, misc, cpu, stacks).map(Parsed::Record),
         RECORD_LOST => return fields.u64().and(fields.u64()).map(Parsed::Lost),
         RECORD_THROTTLE => return Some(Parsed::Throttled),
         RECORD_MMAP2 => (fields.i32()?, fields.i32()?, Change::Mapped(parse_mapping(fields)?)),
@@ -152,28 +158,53 @@ pub fn parse(kind: u32, misc: u16, body: &[u8], cpu: u16) -> Option<Parsed> {
     Some(Parsed::Record(Record { time, pid: Pid(pid), tid: Tid(tid), change }))
 }
 
-fn parse_sample(mut fields: Fields<'_>, misc: u16, cpu: u16) -> Option<Record> {
+fn parse_sample(mut fields: Fields<'_>, misc: u16, cpu: u16, stacks: StackMode) -> Option<Record> {
+    let address = fields.u64()?;
     let (pid, tid, time) = (Pid(fields.i32()?), Tid(fields.i32()?), NodeTime(fields.u64()? as i64));
-    let registers = match fields.u64()? {
-        0 => None,
-        _abi => Some(Registers {
-            frame_pointer: fields.u64()?,
-            stack_pointer: fields.u64()?,
-            instruction_pointer: fields.u64()?,
-        }),
+    let mut sample = Box::new(StackSample { cpu, source: fields.u64()?, ..StackSample::default() });
+    if stacks != StackMode::None {
+        parse_chains(&mut fields, &mut sample)?;
+    }
+    // The kernel can run out of buffers for chains, and then gives an empty one.
+    let chain = match misc & MISC_MODE_MASK {
+        MISC_KERNEL => &mut sample.kernel_chain,
+        _ => &mut sample.user_chain,
     };
+    chain.extend(chain.is_empty().then_some(address));
+    if stacks == StackMode::Dwarf {
+        parse_user_state(fields, &mut sample)?;
+    }
+    Some(Record { time, pid, tid, change: Change::Sampled(sample) })
+}
+
+fn parse_chains(fields: &mut Fields<'_>, sample: &mut StackSample) -> Option<()> {
+    let mut context = 0;
+    for _ in 0..fields.u64()? {
+        match (fields.u64()?, context) {
+            // After the user marker anything may follow, since the chain is the program's data.
+            (address, CONTEXT_USER) => sample.user_chain.push(address),
+            (marker @ CONTEXT_LOWEST.., _) => context = marker,
+            (address, CONTEXT_KERNEL) => sample.kernel_chain.push(address),
+            _ => {}
+        }
+    }
+    Some(())
+}
+
+fn parse_user_state(mut fields: Fields<'_>, sample: &mut StackSample) -> Option<()> {
+    if let kind @ 1.. = fields.u64()? {
+        let mut registers = Registers::default();
+        for number in KERNEL_ORDER {
+            registers.0[number] = fields.u64()?;
+        }
+        sample.registers = (kind == REGISTERS_64_BIT).then_some(registers);
+    }
     let room = fields.u64()? as usize;
     let copy = fields.0.split_off(..room)?;
     // Past the used part lies whatever the ring held before.
     let used = if room == 0 { 0 } else { fields.u64()? as usize };
-    let sample = StackSample {
-        cpu,
-        in_kernel: misc & MISC_MODE_MASK == MISC_KERNEL,
-        registers,
-        stack: copy.get(..used)?.to_vec(),
-        stack_is_cut: used > 0 && used == room,
-    };
-    Some(Record { time, pid, tid, change: Change::Sampled(sample) })
+    (sample.stack, sample.stack_is_cut) = (copy.get(..used)?.to_vec(), used > 0 && used == room);
+    Some(())
 }
 
 fn parse_mapping(mut fields: Fields<'_>) -> Option<Mapping> {
@@ -182,7 +213,7 @@ fn parse_mapping(mut fields: Fields<'_>) -> Option<Mapping> {
         major: fields.u32()?,
         minor: fields.u32()?,
         inode: fields.u64()?,
-        generation: fields.u64()?,
+        generation: Some(fields.u64()?),
     };
     let _protection_and_flags = fields.u64()?;
     let path = OsString::from_vec(fields.text()?.to_vec()).into();
@@ -199,8 +230,8 @@ mod tests {
 
     const PID_7_TID_8: u64 = 8 << 32 | 7;
 
-    fn sample_in(body: &[u8], misc: u16) -> StackSample {
-        match parse(RECORD_SAMPLE, misc, body, 3) {
+    fn sample_in(body: &[u8], misc: u16, stacks: StackMode) -> Box<StackSample> {
+        match parse(RECORD_SAMPLE, misc, body, 3, stacks) {
             Some(Parsed::Record(Record {
                 pid: Pid(7),
                 tid: Tid(8),
@@ -213,18 +244,23 @@ mod tests {
 
     #[test]
     fn a_sample_keeps_only_the_used_part_of_its_stack() {
-        let body = words(&[PID_7_TID_8, 99, 2, 0xb0, 0x50, 0x10, 24, 111, 222, 0xdead, 16]);
-        let sample = sample_in(&body, 2);
-        assert_eq!(sample.stack, words(&[111, 222]));
-        assert_eq!(sample.registers.unwrap().instruction_pointer, 0x10);
-        assert!(!sample.stack_is_cut && !sample.in_kernel);
-        assert!((0..body.len()).all(|cut| parse(RECORD_SAMPLE, 2, &body[..cut], 3).is_none()));
+        let head = [0xf1, PID_7_TID_8, 99, 5, 6, CONTEXT_KERNEL, 0xf1, 0xf2, CONTEXT_USER, 8, !0];
+        let registers: Vec<u64> = [REGISTERS_64_BIT].into_iter().chain(0..17).collect();
+        let body = words(&[&head[..], &registers, &[24, 111, 222, 0xdead, 16]].concat());
+        let sample = sample_in(&body, MISC_KERNEL, StackMode::Dwarf);
+        assert_eq!((&sample.stack, sample.stack_is_cut), (&words(&[111, 222]), false));
+        assert_eq!(sample.registers.unwrap().instruction_pointer(), 8);
+        assert_eq!((sample.kernel_chain, sample.user_chain), (vec![0xf1, 0xf2], vec![8, !0]));
+        let parse_cut = |cut| parse(RECORD_SAMPLE, 2, &body[..cut], 3, StackMode::Dwarf);
+        assert!((0..body.len()).all(|cut| parse_cut(cut).is_none()));
     }
 
     #[test]
-    fn a_sample_may_have_no_user_side() {
-        let sample = sample_in(&words(&[PID_7_TID_8, 99, 0, 0]), MISC_KERNEL);
-        assert!(sample.in_kernel && sample.registers.is_none() && sample.stack.is_empty());
+    fn a_sample_may_have_no_user_side_and_no_chain() {
+        let body = words(&[0xf1, PID_7_TID_8, 99, 5, 0, 0, 0]);
+        let sample = sample_in(&body, MISC_KERNEL, StackMode::Dwarf);
+        assert!(sample.kernel_chain == [0xf1] && sample.registers.is_none());
+        assert_eq!(sample_in(&body[..32], 2, StackMode::None).user_chain, [0xf1]);
     }
 
     #[test]
@@ -237,6 +273,9 @@ mod tests {
             tid: Tid(8),
             change: Change::Executed("caf\u{fffd}".into()),
         };
-        assert_eq!(parse(RECORD_COMM, MISC_COMM_EXEC, &body, 0), Some(Parsed::Record(expected)));
+        assert_eq!(
+            parse(RECORD_COMM, MISC_COMM_EXEC, &body, 0, StackMode::None),
+            Some(Parsed::Record(expected))
+        );
     }
 }

@@ -6,8 +6,12 @@ use rustix::thread::{CapabilitySet, capabilities};
 use crate::machine::kernel_setting;
 
 const KIB: usize = 1024;
+/// Small samples need less, but the ring for sideband is sized from this too.
+const ROOMY: usize = 2 * KIB * KIB;
 const LARGEST: usize = 8 * KIB * KIB;
 const LARGEST_TOTAL: usize = 256 * KIB * KIB;
+
+const REGISTERS_AND_CHAIN: usize = 384;
 
 /// Below this many samples a ring overflows whenever the agent waits its turn for a CPU.
 const COMFORTABLE_SAMPLES: usize = 12;
@@ -23,9 +27,10 @@ impl RingSize {
     /// Room for a quarter of a second: waking up is most of what a sample costs.
     pub fn wanted(frequency_hz: u32, stack_bytes: u32, cpus: usize, allowance: usize) -> Self {
         // The ring pays for the whole stack copy, however little of it was there.
-        let sample_bytes = stack_bytes as usize + 96;
+        let sample_bytes = stack_bytes as usize + REGISTERS_AND_CHAIN;
         let samples = (frequency_hz as usize / 4).max(4 * COMFORTABLE_SAMPLES) * sample_bytes;
-        let mut size = Self { samples: samples.next_power_of_two().min(LARGEST), sample_bytes };
+        let mut size =
+            Self { samples: samples.next_power_of_two().clamp(ROOMY, LARGEST), sample_bytes };
         while size.locked_bytes() * cpus > allowance.min(LARGEST_TOTAL) {
             let Some(smaller) = size.halved() else { break };
             size = smaller;

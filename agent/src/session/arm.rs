@@ -2,24 +2,28 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use fleetprof_shared::batch::Tid;
 use fleetprof_shared::clock::boot_id;
 use fleetprof_shared::messages::{Armed, Assignment, CommandState};
 use fleetprof_shared::names::{NodeName, RecordingId};
-use fleetprof_shared::plan::Target;
+use fleetprof_shared::plan::{Attach, OsText, Target};
+use fleetprof_shared::threads::lock;
 use rustix::process::Rlimit;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::drain::{Drain, queue};
 use super::pipeline::Pipeline;
-use super::{Session, command};
+use super::{Session, command, watch};
 use crate::collect::hotspots;
-use crate::perf::Events;
+use crate::machine::{online_cpus, present_cpus};
+use crate::perf::{Rings, Sources, Subject};
 use crate::spool::{Begun, Spool};
-use crate::target::Launch;
+use crate::stacks::{Origin, Scope};
+use crate::target::{Finder, Findings, HeldCommand, Launch, finder};
 
 /// What the agent's own options decide for every recording.
 pub struct Settings {
@@ -32,6 +36,11 @@ pub struct Settings {
     pub file_limit: Rlimit,
 }
 
+enum Prepared {
+    Held(HeldCommand),
+    Sought(Box<dyn Finder>),
+}
+
 impl Session {
     pub(super) fn arm(
         id: RecordingId,
@@ -40,37 +49,101 @@ impl Session {
         spool: Spool,
         nudges: UnboundedSender<RecordingId>,
     ) -> Result<Arc<Self>> {
-        let Target::Launch { command, folder } = &assignment.target;
-        let folder = folder.as_ref().map(Path::new).filter(|folder| folder.is_dir());
-        let held = Launch {
-            command: command.iter().map(|argument| argument.0.clone()).collect(),
-            folder: folder.map_or_else(own_folder, PathBuf::from),
-            environment: environment(&id, assignment, settings, folder),
-            streams: (!settings.share_terminal).then(|| spool.command_streams()).transpose()?,
-            file_limit: settings.file_limit,
-        }
-        .fork()?;
+        let follow_children = !assignment.sampling.no_follow_children;
+        let mut target = match &assignment.target {
+            Target::Launch { command, folder } => {
+                Prepared::Held(hold(&id, assignment, settings, &spool, command, folder.as_ref())?)
+            }
+            Target::Attach(target) => Prepared::Sought(finder(target, follow_children)?),
+        };
+        let is_on_threads = matches!(
+            assignment.target,
+            Target::Launch { .. } | Target::Attach(Attach::Pids(_) | Attach::Processes(_))
+        );
+        let cpus = if is_on_threads { online_cpus() } else { present_cpus() }?;
 
         let mut armed = Armed { boot_id: boot_id(), ..Armed::default() };
         let event = hotspots::event(assignment.sampling, &mut armed.warnings);
-        let events = Events::open(held.pid(), &event, settings.siblings, &mut armed)?;
+        let rings = Rings::open(&event, &cpus, settings.siblings, &mut armed.warnings)?;
+        let sources = Sources::new(&event, &rings, follow_children)?;
+        (armed.kernel_visible, armed.frequency_hz) = (sources.sees_kernel, event.frequency_hz);
+        let ignores_children = !follow_children && sources.reaches_children;
+        let sources = Arc::new(Mutex::new(sources));
+
+        let mut findings = Findings::default();
+        let origin = match &mut target {
+            Prepared::Held(held) => {
+                let opened = lock(&sources).add(Subject::Thread(Tid(held.pid().0)));
+                opened.context("cannot open perf events on the command")?;
+                Origin::Launched(held.pid())
+            }
+            Prepared::Sought(finder) => {
+                finder.look(&sources, &mut findings)?;
+                armed.warnings.append(&mut findings.warnings);
+                armed.unmatched = (!findings.has_matched).then(|| finder.absence());
+                if is_on_threads {
+                    Origin::Threads
+                } else {
+                    Origin::Cpus { container: finder.container() }
+                }
+            }
+        };
         spool.stage_begun(&Begun { armed: armed.clone(), command: CommandState::Running })?;
         let session = Arc::new(Self::new(id, armed, spool, nudges)?);
+        session.state().progress.unmatched = session.armed.unmatched.clone();
+        session.take_findings(findings);
 
         let (rounds_in, rounds_out) = queue();
         let (go, wait_for_go) = mpsc::channel();
-        let drain = Drain::new(session.clone(), events, rounds_in, go)?;
-        let (pid, incarnation, name, weight) =
-            (held.pid(), settings.incarnation, event.name, event.weight);
+        // Events on a whole CPU count its idle time too.
+        let counts_time =
+            !ignores_children && assignment.target != Target::Attach(Attach::SystemWide);
+        let drain =
+            Drain::new(session.clone(), rings, sources.clone(), counts_time, rounds_in, go)?;
+        let scope = Scope {
+            event: event.name,
+            weight: event.weight,
+            stacks: event.stacks,
+            origin,
+            ignores_children,
+        };
+        let incarnation = settings.incarnation;
         let named = |name: &str| thread::Builder::new().name(name.to_owned());
-        let (for_command, for_pipeline) = (session.clone(), session.clone());
-        named("command").spawn(move || command::supervise(&for_command, held, &wait_for_go))?;
-        named("pipeline").spawn(move || {
-            Pipeline::new(for_pipeline, pid, incarnation, name, weight).run(rounds_out)
+        let (for_target, for_pipeline) = (session.clone(), session.clone());
+        named("target").spawn(move || match target {
+            Prepared::Held(held) => {
+                // Open events go on costing the command, which may run long after the end.
+                drop(sources);
+                command::supervise(&for_target, held, &wait_for_go);
+            }
+            Prepared::Sought(finder) => {
+                watch::keep_looking(&for_target, finder, &sources, &wait_for_go)
+            }
         })?;
+        named("pipeline")
+            .spawn(move || Pipeline::new(for_pipeline, incarnation, scope).run(rounds_out))?;
         named("drain").spawn(move || drain.run())?;
         Ok(session)
     }
+}
+
+fn hold(
+    id: &RecordingId,
+    assignment: &Assignment,
+    settings: &Settings,
+    spool: &Spool,
+    command: &[OsText],
+    folder: Option<&OsText>,
+) -> Result<HeldCommand> {
+    let folder = folder.map(Path::new).filter(|folder| folder.is_dir());
+    Launch {
+        command: command.iter().map(|argument| argument.0.clone()).collect(),
+        folder: folder.map_or_else(own_folder, PathBuf::from),
+        environment: environment(id, assignment, settings, folder),
+        streams: (!settings.share_terminal).then(|| spool.command_streams()).transpose()?,
+        file_limit: settings.file_limit,
+    }
+    .fork()
 }
 
 fn own_folder() -> PathBuf {

@@ -3,20 +3,26 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
-use fleetprof_shared::batch::{Account, Loss};
+use fleetprof_shared::batch::{Account, Loss, Pid};
 use fleetprof_shared::clock::node_now;
 use fleetprof_shared::steering::{ABANDONED_AFTER, Directive, Launch};
+use fleetprof_shared::threads::lock;
 use fleetprof_shared::time::{NodeTime, Span, push_merged};
 
 use super::Session;
+use super::counted::CountedTime;
 use crate::machine::thread_cpu_ns;
-use crate::perf::{Change, Events, Record};
+use crate::perf::{Change, Record, Rings, Sources};
 
-/// The longest sleep. It bounds how long a new binary goes unopened.
+/// The longest sleep.
 const ROUND: Duration = Duration::from_millis(200);
+
+/// The sleep while sideband is waiting for its turn. It bounds how long a new binary goes unopened,
+/// and how often a storm of forks wakes us.
+const SHORT_ROUND: Duration = Duration::from_millis(15);
 
 /// A record is stamped a moment before it reaches its ring.
 const IN_FLIGHT: Duration = Duration::from_millis(5);
@@ -27,6 +33,8 @@ const QUEUE_BYTES: usize = 128 << 20;
 /// One pass over all the rings.
 pub struct Round {
     pub records: Vec<Record>,
+    /// Processes that were running before their events were opened.
+    pub found: Vec<Pid>,
     pub account: Account,
     bytes: usize,
 }
@@ -51,10 +59,15 @@ impl Iterator for RoundReceiver {
 
 pub struct Drain {
     session: Arc<Session>,
-    events: Events,
+    rings: Rings,
+    sources: Arc<Mutex<Sources>>,
+    /// `None` where the count would include more than the target's own time.
+    counted: Option<CountedTime>,
     rounds: RoundSender,
-    /// Present while the command is held.
-    go: Option<mpsc::Sender<()>>,
+    /// Tells the target's thread of the start, and of the end by being dropped.
+    go: mpsc::Sender<()>,
+    has_begun: bool,
+    has_fresh_sideband: bool,
     armed_at: NodeTime,
     /// While sampling: the start of the part that no round has reported yet.
     covering_since: Option<NodeTime>,
@@ -67,18 +80,24 @@ pub struct Drain {
 impl Drain {
     pub fn new(
         session: Arc<Session>,
-        mut events: Events,
+        rings: Rings,
+        sources: Arc<Mutex<Sources>>,
+        counts_time: bool,
         rounds: RoundSender,
         go: mpsc::Sender<()>,
     ) -> io::Result<Self> {
-        // Sampling a held command costs nothing, and then a start needs no lead to be covered.
-        events.set_sampling(true)?;
+        // Sampling is on until the timeline is known, so a start needs no lead to be covered.
+        lock(&sources).set_sampling(true)?;
         let armed_at = node_now();
         Ok(Self {
             session,
-            events,
+            rings,
+            sources,
+            counted: counts_time.then(CountedTime::default),
             rounds,
-            go: Some(go),
+            go,
+            has_begun: false,
+            has_fresh_sideband: false,
             armed_at,
             covering_since: Some(armed_at),
             covered: Vec::new(),
@@ -91,6 +110,7 @@ impl Drain {
         if let Err(error) = self.follow_timeline() {
             self.session.report_trouble(format!("its perf events failed: {error}"));
         }
+        let _ = self.switch(false);
         self.send_round(true);
     }
 
@@ -99,20 +119,21 @@ impl Drain {
             let now = node_now();
             let directive = self.directive(now);
             self.switch(directive.sample)?;
-            if directive.launch != Launch::NotYet
-                && let Some(go) = self.go.take()
-            {
+            if directive.launch != Launch::NotYet && !self.has_begun {
                 if directive.launch == Launch::Late {
                     self.covering_since = self.covering_since.map(|since| since.max(now));
                 }
-                let _ = go.send(());
+                self.has_begun = true;
+                self.counted.iter_mut().for_each(|counted| counted.begin(&self.sources));
+                let _ = self.go.send(());
             }
             if directive.finished {
                 return Ok(());
             }
             self.send_round(false);
-            let patience = (now + directive.valid_for.min(ROUND)).since(node_now());
-            self.events.wait(self.session.wake.as_fd(), patience)?;
+            let round = if self.has_fresh_sideband { SHORT_ROUND } else { ROUND };
+            let patience = (now + directive.valid_for.min(round)).since(node_now());
+            self.rings.wait(self.session.wake.as_fd(), patience, !self.has_fresh_sideband)?;
             let _ = rustix::io::read(&self.session.wake, &mut [0; 8]);
         }
     }
@@ -145,17 +166,22 @@ impl Drain {
     fn switch(&mut self, on: bool) -> io::Result<()> {
         let changes = on != self.covering_since.is_some();
         if changes && let Some(since) = self.covering_since.take() {
-            // Until the command is let go there is nothing to have covered.
-            if self.go.is_none() {
+            // Until the start there is nothing to have covered.
+            if self.has_begun {
                 self.covered.push(Span::new(since, node_now()));
             }
         }
         // A fork that races with the ioctl can keep the old state, so each is given twice.
         if changes || self.just_switched {
-            self.events.set_sampling(on)?;
+            lock(&self.sources).set_sampling(on)?;
         }
         if changes && on {
             self.covering_since = Some(node_now());
+        }
+        match self.counted.as_mut().filter(|_| self.has_begun) {
+            Some(counted) if changes && on => counted.begin(&self.sources),
+            Some(counted) if changes || (on && counted.is_due()) => counted.read(&self.sources),
+            _ => {}
         }
         self.just_switched = changes;
         Ok(())
@@ -165,35 +191,45 @@ impl Drain {
         let until = if is_last { node_now() } else { node_now() - IN_FLIGHT };
         let mut account =
             Account { until, covered: std::mem::take(&mut self.covered), ..Account::default() };
-        if self.go.is_none()
+        if self.has_begun
             && let Some(since) = &mut self.covering_since
         {
             push_merged(&mut account.covered, Span::new(*since, until));
             *since = until.max(*since);
         }
 
+        account
+            .counted_cpu
+            .extend(self.counted.iter_mut().flat_map(|time| time.readings.drain(..)));
+        let found = {
+            let mut state = self.session.state();
+            account.warnings.append(&mut state.warnings);
+            std::mem::take(&mut state.found)
+        };
+
+        self.has_fresh_sideband = false;
         let room = QUEUE_BYTES.saturating_sub(self.rounds.1.load(Ordering::Relaxed));
         let (mut records, mut bytes, mut dropped) = (Vec::new(), 0, 0);
         let keep = |record: Record| {
             match &record.change {
                 Change::Sampled(_) if bytes >= room => return dropped += 1,
-                Change::Sampled(sample) => bytes += sample.stack.len(),
+                Change::Sampled(sample) => bytes += size_of_val(&**sample) + sample.stack.len(),
                 // Without its sideband every later sample would be wrong, so it is never dropped.
-                _ => {}
+                _ => self.has_fresh_sideband |= record.time > until,
             }
             bytes += size_of::<Record>();
             records.push(record);
         };
-        self.events.drain(keep, &mut account.losses);
-        account.losses.push((Loss::Queue, dropped));
+        self.rings.drain(keep, &mut account);
+        account.lose(Loss::Queue, dropped);
         if is_last {
-            self.events.final_losses(&mut account.losses);
+            self.rings.final_losses(&lock(&self.sources).totals(), &mut account);
         }
 
         let cpu_ns = thread_cpu_ns();
         account.agent_cpu_ns = cpu_ns - std::mem::replace(&mut self.cpu_reported_ns, cpu_ns);
         self.rounds.1.fetch_add(bytes, Ordering::Relaxed);
-        if self.rounds.0.send(Round { records, account, bytes }).is_err() {
+        if self.rounds.0.send(Round { records, found, account, bytes }).is_err() {
             self.session.halt("its agent's pipeline failed");
         }
     }

@@ -2,19 +2,23 @@
 //!
 //! - `drain` follows the timeline and empties the rings. It never waits on disk or network.
 //! - `pipeline` orders, unwinds, interns and spools.
-//! - `command` lets the command go, and is the only one to wait for it.
+//! - `target` lets the command go and is the only one to wait for it, or else keeps looking for
+//!   what to attach to.
 
 mod arm;
 mod command;
+mod counted;
 mod drain;
 mod pipeline;
 mod registry;
+mod watch;
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::Result;
+use fleetprof_shared::batch::Pid;
 use fleetprof_shared::clock::node_now;
 use fleetprof_shared::digest::Digest;
 use fleetprof_shared::messages::{Armed, CommandState, ProcessInfo, Progress, Pull, Pulled};
@@ -29,7 +33,7 @@ pub use arm::Settings;
 pub use registry::Sessions;
 
 use crate::spool::Spool;
-use crate::target::Family;
+use crate::target::{Family, Findings};
 
 pub struct Session {
     id: RecordingId,
@@ -55,6 +59,9 @@ struct State {
     /// The processes that were still running when sampling ended.
     survivors: Option<Family>,
     killed: bool,
+    /// For the next round.
+    found: Vec<Pid>,
+    warnings: Vec<String>,
 }
 
 impl Session {
@@ -117,6 +124,16 @@ impl Session {
             state.progress.trouble.get_or_insert_with(|| reason.to_owned());
         }
         self.wake_drain();
+    }
+
+    fn take_findings(&self, findings: Findings) {
+        let mut state = self.state();
+        state.progress.unmatched.take_if(|_| findings.has_matched);
+        state.warnings.extend(findings.warnings);
+        if !findings.found.is_empty() {
+            state.found.extend(findings.found);
+            self.wake_drain();
+        }
     }
 
     fn wake_drain(&self) {

@@ -5,18 +5,21 @@ use std::time::Duration;
 
 use fleetprof_shared::batch::{Account, BatchKey, Loss, Pid};
 use fleetprof_shared::clock::node_now;
-use fleetprof_shared::time::{NodeTime, push_merged};
+use fleetprof_shared::time::NodeTime;
 
 use super::Session;
-use super::drain::RoundReceiver;
+use super::drain::{Round, RoundReceiver};
 use crate::machine::thread_cpu_ns;
-use crate::perf::{Record, Sorter};
-use crate::stacks::StackBuilder;
+use crate::perf::Sorter;
+use crate::stacks::{Origin, Scope, StackBuilder};
 use crate::target::Family;
 
 /// Rounds are up to 200 ms apart, so a batch is sealed at least once a second.
 const SEAL_AFTER: Duration = Duration::from_millis(790);
 const SEAL_AT_SAMPLES: usize = 100_000;
+
+/// How often the list of processes for `status` is made.
+const LIST_EVERY: Duration = Duration::from_millis(100);
 
 /// A segment ends at either limit. They bound the dictionaries' memory on both sides, and what
 /// one damaged batch can cost.
@@ -25,89 +28,85 @@ const SEGMENT_ENTRIES: usize = 250_000;
 
 pub struct Pipeline {
     session: Arc<Session>,
-    launched: Pid,
+    launched: Option<Pid>,
     sorter: Sorter,
     stacks: StackBuilder,
     account: Account,
     key: BatchKey,
     sealed_at: NodeTime,
+    listed_at: NodeTime,
     cpu_reported_ns: u64,
 }
 
 impl Pipeline {
-    pub fn new(
-        session: Arc<Session>,
-        launched: Pid,
-        incarnation: u32,
-        event: &'static str,
-        weight: u64,
-    ) -> Self {
+    pub fn new(session: Arc<Session>, incarnation: u32, scope: Scope) -> Self {
         Self {
             session,
-            launched,
+            launched: match scope.origin {
+                Origin::Launched(pid) => Some(pid),
+                _ => None,
+            },
             sorter: Sorter::default(),
-            stacks: StackBuilder::new(launched, event, weight),
+            stacks: StackBuilder::new(scope),
             account: Account::default(),
             key: BatchKey { incarnation, ..BatchKey::default() },
             sealed_at: node_now(),
+            listed_at: NodeTime::default(),
             cpu_reported_ns: 0,
         }
     }
 
     pub fn run(mut self, rounds: RoundReceiver) {
         for round in rounds {
-            self.apply(round.records, round.account.until);
-            self.account.until = round.account.until;
-            self.account.agent_cpu_ns += round.account.agent_cpu_ns;
-            round
-                .account
-                .covered
-                .into_iter()
-                .for_each(|span| push_merged(&mut self.account.covered, span));
-            round.account.losses.into_iter().for_each(|(loss, count)| self.count_loss(loss, count));
+            self.take(round);
             if self.account.until.since(self.sealed_at) >= SEAL_AFTER
                 || self.stacks.waiting_samples() >= SEAL_AT_SAMPLES
             {
                 self.seal();
             }
         }
-        self.apply(Vec::new(), NodeTime::NEVER);
+        self.apply_until(NodeTime::NEVER);
+        self.stacks.finish();
         self.seal();
 
+        let Some(launched) = self.launched else { return };
         let mut pids: Vec<_> =
             self.stacks.live_processes().iter().map(|process| Pid(process.pid)).collect();
         // The command may be yet to exec, or be a setuid program that the kernel stopped following.
-        pids.extend((!self.session.state().progress.command.is_over()).then_some(self.launched));
+        pids.extend((!self.session.state().progress.command.is_over()).then_some(launched));
         let survivors = Family::of(pids.into_iter());
         self.session.state().survivors = Some(survivors);
         self.session.end_survivors_if_asked();
     }
 
-    fn apply(&mut self, records: Vec<Record>, horizon: NodeTime) {
-        self.sorter.release(records, horizon).for_each(|record| self.stacks.apply(record));
-        let processes = self.stacks.live_processes();
-        self.session.state().processes = processes;
+    fn take(&mut self, Round { records, found, account, .. }: Round) {
+        self.sorter.add(records);
+        self.stacks.begin_round(account.losses.iter().any(|(loss, _)| *loss == Loss::Sideband));
+        found.into_iter().for_each(|pid| self.stacks.adopt(pid, self.sorter.upcoming()));
+        self.apply_until(account.until);
+        if account.until.since(self.listed_at) >= LIST_EVERY {
+            let processes = self.stacks.live_processes();
+            (self.session.state().processes, self.listed_at) = (processes, account.until);
+        }
+        let lost = account.losses.iter().filter(|(loss, _)| loss.counts_samples());
+        self.session.state().progress.lost_samples += lost.map(|(_, count)| count).sum::<u64>();
+        self.account.absorb(account);
     }
 
-    fn count_loss(&mut self, loss: Loss, count: u64) {
-        if count == 0 {
-            return;
-        }
-        match self.account.losses.iter_mut().find(|(kind, _)| *kind == loss) {
-            Some((_, total)) => *total += count,
-            None => self.account.losses.push((loss, count)),
-        }
-        if loss.counts_samples() {
-            self.session.state().progress.lost_samples += count;
+    fn apply_until(&mut self, horizon: NodeTime) {
+        while let Some(record) = self.sorter.next_until(horizon) {
+            self.stacks.apply(record, self.sorter.upcoming());
         }
     }
 
     fn seal(&mut self) {
         self.sealed_at = self.account.until;
-        let mut batch = self.stacks.take_batch();
+        let mut batch = self.stacks.take_batch(&mut self.account);
         if batch.samples.is_empty()
+            && batch.late_names.is_empty()
             && self.account.covered.is_empty()
             && self.account.losses.is_empty()
+            && self.account.warnings.is_empty()
         {
             return;
         }
@@ -121,13 +120,17 @@ impl Pipeline {
         match &stored {
             Ok(()) => {
                 self.account = Account { until: self.account.until, ..Account::default() };
-                self.session.state().progress.samples += samples;
+                let progress = &mut self.session.state().progress;
+                progress.samples += samples;
+                progress.unmatched.take_if(|_| samples > 0);
             }
             Err(error) => {
                 // The span becomes a gap, and the losses wait for a batch that fits.
                 self.session.report_trouble(format!("{error:#}"));
                 self.account.covered.clear();
-                self.count_loss(Loss::Spool, samples);
+                self.account.counted_cpu.clear();
+                self.account.lose(Loss::Spool, samples);
+                self.session.state().progress.lost_samples += samples;
             }
         }
         self.key.sequence += 1;

@@ -56,7 +56,7 @@ impl Sessions {
         }
         ensure!(assignment.may_begin, "its agent no longer has this recording");
         ensure!(
-            self.settings.allow_launch,
+            self.settings.allow_launch || !assignment.target.is_launch(),
             Problem::usage("its agent does not run commands; restart it with --allow-launch")
         );
         let folder = self.folder.join(id.as_str());

@@ -1,19 +1,17 @@
 //! One segment's dictionaries, and the batch that is being filled.
 
-use fleetprof_shared::batch::{
-    Batch, Caller, Frame, Pid, Sample, StackNode, StackStatus, Thread, Tid,
-};
+use fleetprof_shared::batch::{Batch, Caller, Frame, Sample, StackNode, StackStatus, Thread, Tid};
 use rustc_hash::FxHashMap;
 
 use super::address_space::Place;
-use super::binaries::{Binaries, BinaryId};
-use super::processes::Process;
+use super::modules::{ModuleId, Modules};
+use super::process::Process;
 
 #[derive(Default)]
 pub struct Interner {
     batch: Batch,
     events: FxHashMap<&'static str, u32>,
-    modules: FxHashMap<BinaryId, u32>,
+    modules: FxHashMap<ModuleId, u32>,
     frames: FxHashMap<Place, u32>,
     nodes: FxHashMap<(Caller, Place), u32>,
     threads: FxHashMap<Tid, (Thread, u32)>,
@@ -31,21 +29,16 @@ impl Interner {
         })
     }
 
-    pub fn thread(&mut self, pid: Pid, tid: Tid, process: Option<&Process>) -> u32 {
-        let names =
-            (process.and_then(Process::name), process.and_then(|process| process.thread_name(tid)));
+    pub fn thread(&mut self, tid: Tid, process: &Process, container: Option<&str>) -> u32 {
+        let names = [process.name.as_deref(), process.thread_name(tid), container];
         if let Some((known, id)) = self.threads.get(&tid)
-            && known.pid == pid
-            && (known.process.as_deref(), known.name.as_deref()) == names
+            && known.pid == process.pid
+            && [&known.process, &known.name, &known.container].map(Option::as_deref) == names
         {
             return *id;
         }
-        let thread = Thread {
-            pid,
-            tid,
-            process: names.0.map(str::to_owned),
-            name: names.1.map(str::to_owned),
-        };
+        let [process_name, name, container] = names.map(|name| name.map(str::to_owned));
+        let thread = Thread { pid: process.pid, tid, process: process_name, name, container };
         self.batch.threads.push(thread.clone());
         self.threads.insert(tid, (thread, self.thread_count));
         self.thread_count += 1;
@@ -53,7 +46,7 @@ impl Interner {
     }
 
     /// `places` run from the innermost frame outwards, and must not be empty.
-    pub fn stack(&mut self, places: &[Place], status: StackStatus, binaries: &mut Binaries) -> u32 {
+    pub fn stack(&mut self, places: &[Place], status: StackStatus, modules: &mut Modules) -> u32 {
         let (mut caller, mut id) = (Caller::None(status), 0);
         for (depth, &place) in places.iter().rev().enumerate() {
             id = match self.last_path.get(depth) {
@@ -63,7 +56,7 @@ impl Interner {
                     id
                 }
                 _ => {
-                    let id = self.node(caller, place, binaries);
+                    let id = self.node(caller, place, modules);
                     self.last_path.truncate(depth);
                     self.last_path.push((caller, place, id));
                     id
@@ -74,13 +67,13 @@ impl Interner {
         id
     }
 
-    fn node(&mut self, caller: Caller, place: Place, binaries: &mut Binaries) -> u32 {
+    fn node(&mut self, caller: Caller, place: Place, modules: &mut Modules) -> u32 {
         let (next_node, next_frame, next_module) =
             (self.nodes.len(), self.frames.len(), self.modules.len());
         *self.nodes.entry((caller, place)).or_insert_with(|| {
             let frame = *self.frames.entry(place).or_insert_with(|| {
-                let module = *self.modules.entry(place.binary).or_insert_with(|| {
-                    self.batch.modules.push(binaries.module(place.binary));
+                let module = *self.modules.entry(place.module).or_insert_with(|| {
+                    self.batch.modules.push(modules.describe(place.module));
                     next_module as u32
                 });
                 self.batch.frames.push(Frame { module, offset: place.offset });

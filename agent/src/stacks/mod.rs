@@ -1,92 +1,216 @@
-//! From ordered records to interned stacks: address spaces over time, binaries and unwinding.
+//! From ordered records to interned stacks: address spaces over time, files, names and unwinding.
 
 mod address_space;
-mod binaries;
-mod held_file;
+mod files;
 mod intern;
+mod modules;
+mod names;
+mod process;
 mod processes;
+mod range_map;
+mod snapshot;
 mod unwind;
-mod unwind_tables;
 
 use std::fs::File;
 use std::sync::Arc;
 
-use fleetprof_shared::batch::{Batch, Pid, Sample};
+use fleetprof_shared::batch::{Account, Batch, Pid, STACK_SIZES, Sample, StackStatus, Tid};
+use fleetprof_shared::clock::node_now;
 use fleetprof_shared::digest::Digest;
 use fleetprof_shared::messages::ProcessInfo;
+use fleetprof_shared::plan::StackMode;
+use fleetprof_shared::time::NodeTime;
 
-use crate::perf::{Change, Record};
-use binaries::Binaries;
+use crate::perf::{Change, Record, StackSample};
+use crate::target::Containers;
 use intern::Interner;
+use modules::Modules;
+use names::Notes;
+use process::Process;
 use processes::Processes;
-use unwind::Unwinder;
+use unwind::{Unwinder, Walk};
+
+/// The registers and call chain share a record's 64 KiB with the stack.
+const RECORD_OVERHEAD: u64 = 1 << 10;
+
+/// Each process with a perf map could have its own complaint.
+const MOST_WARNINGS: usize = 10;
+
+pub struct Scope {
+    pub event: &'static str,
+    pub weight: u64,
+    pub stacks: StackMode,
+    pub origin: Origin,
+    pub ignores_children: bool,
+}
+
+pub enum Origin {
+    Launched(Pid),
+    /// With events on threads, which can overlap.
+    Threads,
+    Cpus {
+        container: Option<String>,
+    },
+}
 
 pub struct StackBuilder {
-    event: &'static str,
-    weight: u64,
+    scope: Scope,
     /// Until its `exec`, the launched process is still running our own code.
     launching: Option<Pid>,
     processes: Processes,
-    binaries: Binaries,
+    containers: Containers,
+    modules: Modules,
     unwinder: Unwinder,
     interner: Interner,
+    round: u64,
+    notes: Notes,
+    warnings_given: usize,
+    /// For the next batch.
+    account: Account,
+    /// The kernel counts the time of a thread that has two events twice, too.
+    duplicate_ns: u64,
 }
 
 impl StackBuilder {
-    pub fn new(launched: Pid, event: &'static str, weight: u64) -> Self {
+    pub fn new(scope: Scope) -> Self {
+        let (launching, containers) = match &scope.origin {
+            Origin::Launched(pid) => (Some(*pid), Containers::Fixed(None)),
+            Origin::Cpus { container: Some(name) } => {
+                (None, Containers::Fixed(Some(name.as_str().into())))
+            }
+            _ => (None, Containers::ByProcess(Default::default())),
+        };
         Self {
-            event,
-            weight,
-            launching: Some(launched),
+            launching,
+            containers,
             processes: Processes::default(),
-            binaries: Binaries::default(),
-            unwinder: Unwinder::default(),
+            modules: Modules::default(),
+            unwinder: Unwinder::new(scope.stacks),
             interner: Interner::default(),
+            round: 0,
+            notes: Notes::default(),
+            warnings_given: 0,
+            account: Account::default(),
+            duplicate_ns: 0,
+            scope,
         }
+    }
+
+    pub fn begin_round(&mut self, sideband_was_lost: bool) {
+        self.round += 1;
+        if sideband_was_lost {
+            self.processes.each().for_each(|process| process.is_described = false);
+        }
+    }
+
+    /// Takes in a process that was running before its events were opened.
+    pub fn adopt(&mut self, pid: Pid, upcoming: &[Record]) {
+        let process = self.processes.get(pid);
+        (process.is_described, process.is_ignored) = (false, false);
+        self.processes.describe(pid, node_now(), upcoming, &mut self.modules);
     }
 
     /// Records must come in order of time.
-    pub fn apply(&mut self, Record { time, pid, tid, change }: Record) {
+    pub fn apply(&mut self, Record { time, pid, tid, change }: Record, upcoming: &[Record]) {
         match change {
             Change::Sampled(_) if self.launching == Some(pid) => {}
             Change::Sampled(sample) => {
-                let process = self.processes.get(pid);
-                let space = process.map(|process| process.space());
-                let (places, status) = self.unwinder.unwind(&sample, space, &mut self.binaries);
-                let sample = Sample {
-                    time,
-                    cpu: sample.cpu,
-                    thread: self.interner.thread(pid, tid, process),
-                    event: self.interner.event(self.event),
-                    weight: self.weight,
-                    stack: self.interner.stack(places, status, &mut self.binaries),
-                };
-                self.interner.add_sample(sample);
+                self.processes.describe(pid, time, upcoming, &mut self.modules);
+                self.add_sample(time, pid, tid, &sample);
             }
             Change::Mapped(mapping) => {
-                let binary = self.binaries.identify(pid, &mapping);
-                self.processes.map(pid, &mapping, binary);
+                self.processes.map(pid, tid, &mapping, time, &mut self.modules)
             }
             Change::Executed(name) => {
                 self.launching.take_if(|launched| *launched == pid);
-                self.processes.exec(pid, name);
+                collect_late_names(self.processes.get(pid), self.round, &mut self.notes);
+                self.processes.exec(pid, name, time);
             }
-            Change::Renamed(name) => self.processes.rename(pid, tid, name),
+            Change::Renamed(name) => self.processes.get(pid).rename(tid, name),
             Change::Forked { parent, parent_thread } => {
-                self.processes.fork(pid, tid, parent, parent_thread)
+                self.processes.describe(parent, time, upcoming, &mut self.modules);
+                self.processes.fork(pid, tid, parent, parent_thread, time);
+                self.processes.get(pid).is_ignored |= pid != parent && self.scope.ignores_children;
             }
-            Change::Exited => self.processes.exit(pid, tid),
+            Change::Exited => {
+                self.account.exits += 1;
+                collect_late_names(self.processes.get(pid), self.round, &mut self.notes);
+                self.processes.exit(pid, tid, time);
+            }
         }
     }
 
-    /// The samples and dictionary entries since the last batch.
-    pub fn take_batch(&mut self) -> Batch {
-        self.interner.take_batch()
+    fn add_sample(&mut self, time: NodeTime, pid: Pid, tid: Tid, sample: &StackSample) {
+        let container = self.container_of(pid);
+        let process = self.processes.get(pid);
+        if process.is_ignored {
+            return;
+        }
+        if matches!(self.scope.origin, Origin::Threads)
+            && process.threads.entry(tid).or_default().is_duplicate(sample)
+        {
+            self.duplicate_ns += self.scope.weight;
+            return;
+        }
+        if process.own_code.is_some() || process.inherited_code.is_some() {
+            process.generated().borrow_mut().refresh(self.round, &mut self.notes);
+        }
+        let (modules, notes) = (&mut self.modules, &mut self.notes);
+        let status = self.unwinder.unwind(Walk { sample, tid, process, modules, notes });
+        if let Some(registers) =
+            sample.registers.filter(|_| status == StackStatus::Truncated && sample.stack_is_cut)
+            && let Some(depth) = process.stack_tops.depth(pid, tid, registers.stack_pointer())
+            && let Some(size) =
+                STACK_SIZES.iter().position(|size| depth + RECORD_OVERHEAD <= (*size).into())
+        {
+            self.account.cured_by_size[size] += 1;
+        }
+        let sample = Sample {
+            time,
+            cpu: sample.cpu,
+            thread: self.interner.thread(tid, process, container.as_deref()),
+            event: self.interner.event(self.scope.event),
+            weight: self.scope.weight,
+            stack: self.interner.stack(&self.unwinder.places, status, &mut self.modules),
+        };
+        self.interner.add_sample(sample);
+    }
+
+    /// A process that has gone was most likely where its parent is.
+    fn container_of(&mut self, pid: Pid) -> Option<std::rc::Rc<str>> {
+        if let Some(known) = &self.processes.get(pid).container {
+            return known.clone();
+        }
+        let found =
+            self.processes.relatives(pid).into_iter().find_map(|pid| self.containers.of(pid));
+        self.processes.get(pid).container.insert(found.flatten()).clone()
+    }
+
+    /// Looks at the perf maps once more, since some may have been written only now.
+    pub fn finish(&mut self) {
+        self.round += 1;
+        self.processes
+            .each()
+            .for_each(|process| collect_late_names(process, self.round, &mut self.notes));
+    }
+
+    /// The samples and dictionary entries since the last batch. Adds to its account.
+    pub fn take_batch(&mut self, account: &mut Account) -> Batch {
+        account.absorb(std::mem::take(&mut self.account));
+        for (_, counted) in account.counted_cpu.iter_mut().rev() {
+            let excess = self.duplicate_ns.min(*counted);
+            (*counted, self.duplicate_ns) = (*counted - excess, self.duplicate_ns - excess);
+        }
+        let Notes { late_names, mut warnings } = std::mem::take(&mut self.notes);
+        warnings.truncate(MOST_WARNINGS - self.warnings_given);
+        self.warnings_given += warnings.len();
+        account.warnings.extend(warnings);
+        Batch { late_names, ..self.interner.take_batch() }
     }
 
     /// The files that batches have named since the last call.
     pub fn take_named_files(&mut self) -> Vec<(Digest, Arc<File>)> {
-        self.binaries.take_named_files()
+        self.modules.take_named_files()
     }
 
     pub fn waiting_samples(&self) -> usize {
@@ -104,5 +228,11 @@ impl StackBuilder {
 
     pub fn live_processes(&self) -> Vec<ProcessInfo> {
         self.processes.list()
+    }
+}
+
+fn collect_late_names(process: &mut Process, round: u64, notes: &mut Notes) {
+    if let Some(code) = process.own_code.as_ref().filter(|code| code.borrow().awaits_names()) {
+        code.borrow_mut().refresh(round, notes);
     }
 }

@@ -1,92 +1,166 @@
-//! The live processes and threads, as of the last record applied.
+//! The processes and threads, as of the last record applied.
 
+use std::collections::VecDeque;
 use std::rc::Rc;
+use std::time::Duration;
 
 use fleetprof_shared::batch::{Pid, Tid};
 use fleetprof_shared::messages::ProcessInfo;
+use fleetprof_shared::time::NodeTime;
 use rustc_hash::FxHashMap;
 
-use super::address_space::{AddressSpace, Place};
-use super::binaries::BinaryId;
-use crate::perf::Mapping;
+use super::address_space::AddressSpace;
+use super::modules::{ANONYMOUS, Modules};
+use super::process::{Process, Thread};
+use super::snapshot::Snapshot;
+use crate::perf::{Change, Mapping, Record};
 
-#[derive(Debug, Default)]
-pub struct Process {
-    name: Option<String>,
-    threads: FxHashMap<Tid, Option<String>>,
-    /// Shared with the parent until either maps something.
-    space: Rc<AddressSpace>,
-}
+/// An event on a CPU goes on sampling a process after the record of its exit, as it is torn down.
+const LINGER: Duration = Duration::from_secs(2);
 
-impl Process {
-    pub fn name(&self) -> Option<&str> {
-        self.name.as_deref()
-    }
-
-    pub fn thread_name(&self, tid: Tid) -> Option<&str> {
-        self.threads.get(&tid)?.as_deref()
-    }
-
-    pub fn space(&self) -> &AddressSpace {
-        &self.space
-    }
-}
+/// How many ancestors' views of the file system are tried for a process that has gone.
+const ANCESTORS: usize = 3;
 
 #[derive(Default)]
-pub struct Processes(FxHashMap<Pid, Process>);
+pub struct Processes {
+    all: FxHashMap<Pid, Process>,
+    /// When each lost its last thread, in that order.
+    exited: VecDeque<(NodeTime, Pid)>,
+}
 
 impl Processes {
-    pub fn get(&self, pid: Pid) -> Option<&Process> {
-        self.0.get(&pid)
+    pub fn get(&mut self, pid: Pid) -> &mut Process {
+        self.all.entry(pid).or_insert_with(|| Process { pid, ..Process::default() })
     }
 
-    pub fn map(&mut self, pid: Pid, mapping: &Mapping, binary: BinaryId) {
-        let space = Rc::make_mut(&mut self.0.entry(pid).or_default().space);
-        space.map(mapping.start, mapping.end, Place { binary, offset: mapping.offset });
+    pub fn each(&mut self) -> impl Iterator<Item = &mut Process> {
+        self.all.values_mut()
+    }
+
+    /// The process, and then its nearest ancestors.
+    pub fn relatives(&self, pid: Pid) -> Vec<Pid> {
+        let line = std::iter::successors(Some(pid), |pid| self.all.get(pid)?.parent);
+        line.take(1 + ANCESTORS).collect()
+    }
+
+    pub fn map(
+        &mut self,
+        pid: Pid,
+        tid: Tid,
+        mapping: &Mapping,
+        at: NodeTime,
+        modules: &mut Modules,
+    ) {
+        let mut relatives = self.relatives(pid);
+        // `/proc/PID` shows no memory once the first thread has exited.
+        if !self.get(pid).threads.contains_key(&Tid(pid.0)) {
+            relatives[0] = Pid(tid.0);
+        }
+        let (module, process) = (modules.identify(&relatives, mapping, at), self.get(pid));
+        Rc::make_mut(&mut process.space).map(mapping, module);
+        if module == ANONYMOUS {
+            // This takes hold of the folder for its perf map, while the process is there.
+            process.generated();
+        }
     }
 
     /// Whichever thread called `exec` becomes the only one, under the process's own ID.
-    pub fn exec(&mut self, pid: Pid, name: String) {
-        self.0.remove(&pid);
-        self.rename(pid, Tid(pid.0), name);
+    pub fn exec(&mut self, pid: Pid, name: String, at: NodeTime) {
+        let process = self.get(pid);
+        let (parent, is_ignored) = (process.parent, process.is_ignored);
+        *process = Process {
+            pid,
+            parent,
+            began: at,
+            is_ignored,
+            is_described: true,
+            is_loading: true,
+            ..Process::default()
+        };
+        process.rename(Tid(pid.0), name);
     }
 
-    pub fn rename(&mut self, pid: Pid, tid: Tid, name: String) {
-        let process = self.0.entry(pid).or_default();
-        if tid.0 == pid.0 {
-            process.name = Some(name.clone());
-        }
-        process.threads.insert(tid, Some(name));
-    }
-
-    pub fn fork(&mut self, pid: Pid, tid: Tid, parent: Pid, parent_thread: Tid) {
-        let from = self.0.get(&parent);
-        let name = from.and_then(|from| from.thread_name(parent_thread)).map(str::to_owned);
+    /// This also retires an earlier process that had the pid.
+    pub fn fork(&mut self, pid: Pid, tid: Tid, parent: Pid, parent_thread: Tid, at: NodeTime) {
+        let from = self.get(parent);
+        let name = from.thread_name(parent_thread).map(str::to_owned);
         if pid != parent {
-            // The kernel sends no mapping records for a child. This also retires a reused pid.
-            let space = from.map(|from| from.space.clone()).unwrap_or_default();
-            self.0.insert(pid, Process { name: name.clone(), space, ..Process::default() });
+            let child = from.child(pid, at, name.clone());
+            self.all.insert(pid, child);
         }
-        self.0.entry(pid).or_default().threads.insert(tid, name);
+        self.get(pid).threads.insert(tid, Thread::named(name));
     }
 
     /// A process outlives its first thread.
-    pub fn exit(&mut self, pid: Pid, tid: Tid) {
-        if let Some(process) = self.0.get_mut(&pid) {
-            process.threads.remove(&tid);
-            if process.threads.is_empty() {
-                self.0.remove(&pid);
+    pub fn exit(&mut self, pid: Pid, tid: Tid, at: NodeTime) {
+        let process = self.get(pid);
+        process.threads.remove(&tid);
+        process.stack_tops.forget(tid);
+        self.retire_if_empty(pid, at);
+    }
+
+    fn retire_if_empty(&mut self, pid: Pid, at: NodeTime) {
+        if self.get(pid).threads.is_empty() {
+            self.exited.push_back((at, pid));
+        }
+        while let Some((_, pid)) = self.exited.pop_front_if(|(exited, _)| *exited + LINGER < at) {
+            if self.all.get(&pid).is_some_and(|process| process.threads.is_empty()) {
+                self.all.remove(&pid);
             }
         }
     }
 
+    /// Reads `/proc` for a process that records have not described. It shows the present, so
+    /// whatever the `upcoming` records have changed since `at` is left out.
+    pub fn describe(&mut self, pid: Pid, at: NodeTime, upcoming: &[Record], modules: &mut Modules) {
+        if self.get(pid).is_described {
+            return;
+        }
+        let changes =
+            || upcoming.iter().filter(|record| record.pid == pid).map(|record| &record.change);
+        let is_replaced = changes().any(|change| match change {
+            Change::Forked { parent, .. } => *parent != pid,
+            change => matches!(change, Change::Executed(_)),
+        });
+        let snapshot = (!is_replaced && pid.0 > 0).then(|| Snapshot::of(pid)).flatten();
+        self.get(pid).is_described = true;
+        let Some(snapshot) = snapshot else { return self.retire_if_empty(pid, at) };
+
+        let (mut space, mut generates_code) = (AddressSpace::default(), false);
+        for mapping in &snapshot.mappings {
+            let module = modules.identify(&[snapshot.seen_through], mapping, at);
+            // The page of old system calls is in every process, and is nobody's generated code.
+            generates_code |= module == ANONYMOUS && mapping.path.as_os_str() != "[vsyscall]";
+            space.map(mapping, module);
+        }
+        for change in changes() {
+            if let Change::Mapped(later) = change {
+                space.unmap(later.start..later.end);
+            }
+        }
+        let process = self.get(pid);
+        let mut before = std::mem::take(&mut process.threads);
+        for (tid, name) in snapshot.threads {
+            process.threads.entry(tid).or_insert(before.remove(&tid).unwrap_or_default()).name =
+                name;
+        }
+        (process.name, process.parent) = (Some(snapshot.name), Some(snapshot.parent));
+        (process.space, process.began) = (space.into(), snapshot.began);
+        process.is_kernel_thread = snapshot.is_kernel_thread;
+        if generates_code {
+            process.generated();
+        }
+    }
+
     pub fn list(&self) -> Vec<ProcessInfo> {
-        let describe = |(pid, process): (&Pid, &Process)| ProcessInfo {
-            pid: pid.0,
+        let describe = |process: &Process| ProcessInfo {
+            pid: process.pid.0,
             name: process.name.clone().unwrap_or_default(),
             threads: process.threads.len() as u32,
         };
-        let mut list: Vec<_> = self.0.iter().map(describe).collect();
+        let is_listed =
+            |process: &&Process| !process.threads.is_empty() && !process.is_kernel_thread;
+        let mut list: Vec<_> = self.all.values().filter(is_listed).map(describe).collect();
         list.sort_by_key(|process| process.pid);
         list
     }

@@ -7,10 +7,17 @@ use std::sync::Arc;
 use arrow_array::builder::{Int64Builder, ListBuilder, MapBuilder, StringBuilder};
 use arrow_array::cast::AsArray;
 use arrow_array::types::Int64Type;
-use arrow_array::{Array, ArrayRef, BooleanArray, Int64Array, StringArray};
+use arrow_array::{
+    Array, ArrayRef, BooleanArray, DictionaryArray, Int64Array, StringArray, UInt32Array,
+};
 
 /// Names repeat on millions of rows, so rows share them.
 pub type Text = Arc<str>;
+
+pub(crate) fn repeated(text: &str, rows: usize) -> ArrayRef {
+    let (keys, values) = (UInt32Array::from_value(0, rows), StringArray::from(vec![text]));
+    Arc::new(DictionaryArray::new(keys, Arc::new(values)))
+}
 
 pub trait Column: Sized + 'static {
     const NULLABLE: bool = false;

@@ -3,6 +3,7 @@
 //! Analysis sees only the Parquet tables, so a user can reproduce in SQL whatever it shows.
 
 mod column;
+pub mod compact;
 pub mod layout;
 pub mod manifest;
 mod reader;
@@ -13,4 +14,4 @@ mod writer;
 
 pub use column::Text;
 pub use reader::ResultFolder;
-pub use writer::TableWriter;
+pub use writer::{StagedTable, TableWriter};

@@ -51,6 +51,13 @@ pub struct Manifest {
     pub end_ns: Option<i64>,
     /// What `record` exits with, once the commands have ended.
     pub exit_status: Option<u8>,
+    /// False if a finished recording's tables are still to be made, by `fleetprof finalize`.
+    #[serde(default = "yes")]
+    pub finalized: bool,
+}
+
+fn yes() -> bool {
+    true
 }
 
 impl Manifest {

@@ -21,6 +21,9 @@ impl ResultFolder {
         let manifest = Manifest::read(path)?;
         let (shown, id) = (path.display(), &manifest.recording);
         match manifest.state {
+            State::Finished if !manifest.finalized => {
+                bail!("{shown} has no tables yet; make them with `fleetprof finalize {shown}`")
+            }
             State::Finished => Ok(Self { path: path.to_owned(), manifest }),
             State::Cancelled => bail!("{shown} has no tables, because its recording was cancelled"),
             State::Failed => {
@@ -39,6 +42,17 @@ impl ResultFolder {
     /// A whole table, in memory.
     pub fn rows<T: Table>(&self) -> Result<Vec<T>> {
         read_table(&self.path)
+    }
+
+    /// As [`Self::rows`], with the other columns left at their defaults.
+    pub fn some_columns<T: Table>(&self, columns: &[&str]) -> Result<Vec<T>> {
+        let mut rows = Vec::new();
+        self.scan::<T>(columns, |batch| T::from_batch(batch).map(|more| rows.extend(more)))?;
+        Ok(rows)
+    }
+
+    pub fn has_raw_log(&self) -> bool {
+        crate::layout::log_path(&self.path).exists()
     }
 
     /// Streams some columns of a table.

@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use crate::column::{Column, Text};
 
-pub trait Table: Sized {
+pub trait Table: Sized + Send + 'static {
     const NAME: &str;
 
     /// Each column's name, values, and whether it may hold nulls.
@@ -81,6 +81,7 @@ tables! {
         stack_id: i64,
         function: Text,
         module: Text,
+        outer_function: Text,
     }
     "stacks" => StackRow {
         stack_id: i64,
@@ -124,6 +125,13 @@ tables! {
         agent_cpu_ns: i64,
         exit_code: Option<i64>,
         warnings: Vec<Text>,
+        stacks: Text,
+        doubtful_samples: i64,
+        suggested_stack_bytes: Option<i64>,
+        lost_samples_by_cpu: Vec<i64>,
+        sampled_cpu_ns: i64,
+        counted_cpu_ns: Option<i64>,
+        exited_threads: i64,
     }
     "windows" => WindowRow {
         node: Text,

@@ -30,10 +30,14 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Run a command on each node, and profile it
+    /// Profile a command, running processes, a container or everything, on each node
     Record(Box<RecordArgs>),
     /// Show the hot functions of a result, node by node
     Report(ReportArgs),
+    /// Build a result's tables again from its raw log, with any symbols found since
+    Finalize(FinalizeArgs),
+    /// Pack a result with its binaries into one file, which finalizes on any machine
+    Archive(ArchiveArgs),
     /// Show each node's state and processes
     Status(StatusArgs),
     /// Stop sampling on all nodes, until a resume
@@ -123,9 +127,67 @@ pub struct ReportArgs {
     /// Show only the N hottest functions [default: 20 in a table, otherwise all]
     #[arg(long, value_name = "N")]
     pub top: Option<usize>,
+    /// Give the time of inlined code to itself, not to the function that it is inlined into
+    #[arg(long)]
+    pub inlined: bool,
     /// How to print
     #[arg(long, value_enum, default_value_t = Format::Table)]
     pub format: Format,
+}
+
+#[derive(Args)]
+pub struct SearchArgs {
+    /// Also look for debug files and unstripped binaries anywhere under DIR; repeatable
+    #[arg(long, value_name = "DIR")]
+    search_dir: Vec<PathBuf>,
+}
+
+impl SearchArgs {
+    /// The folders of a standing coordinator are not `here`, and cannot be checked.
+    pub fn folders(&self, are_here: bool) -> Result<Vec<PathBuf>, Problem> {
+        let absolute = |folder: &PathBuf| {
+            std::path::absolute(folder).ok().filter(|_| !are_here || folder.is_dir()).ok_or_else(|| {
+                Problem::usage(format!(
+                    "--search-dir {} is not a folder; give the folder that the debug files are under",
+                    folder.display()
+                ))
+            })
+        };
+        self.search_dir.iter().map(absolute).collect()
+    }
+}
+
+#[derive(Args)]
+pub struct FinalizeArgs {
+    /// A result folder, or a file from `archive` [default: the newest fleetprof-NNN here]
+    pub result: Option<PathBuf>,
+    #[command(flatten)]
+    pub search: SearchArgs,
+    /// Then delete the raw log, after which no names can be added
+    #[arg(long)]
+    pub discard_raw: bool,
+    /// A new or empty folder to unpack an archive into [default: its name, here]
+    #[arg(short = 'o', long, value_name = "DIR")]
+    pub result_dir: Option<PathBuf>,
+    /// Print only warnings and errors
+    #[arg(short, long)]
+    pub quiet: bool,
+}
+
+#[derive(Args)]
+pub struct ArchiveArgs {
+    /// A result folder [default: the newest fleetprof-NNN here]
+    pub result: Option<PathBuf>,
+    /// The file to write [default: the result's name with .tar.gz, here]
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    #[command(flatten)]
+    pub search: SearchArgs,
+    /// Print no progress
+    #[arg(short, long)]
+    pub quiet: bool,
+    #[command(flatten)]
+    pub ticket: TicketArg,
 }
 
 #[derive(Args)]

@@ -84,7 +84,7 @@ pub async fn wait_until_over(
     }
 }
 
-fn copy(from: &Path, to: &Path) -> Result<()> {
+pub fn copy(from: &Path, to: &Path) -> Result<()> {
     for file in files_of(from)? {
         let target = to.join(&file.path);
         let copied = fs::create_dir_all(target.parent().unwrap_or(to))

@@ -1,9 +1,11 @@
 //! The `fleetprof` command: arguments and printing.
 
+mod archive;
 mod args;
 mod control;
 mod detach;
 mod fetch;
+mod finalize;
 mod listings;
 mod locate;
 mod output;
@@ -12,6 +14,7 @@ mod record;
 mod record_args;
 mod report;
 mod serve;
+mod target_args;
 mod terminal;
 mod units;
 
@@ -40,6 +43,8 @@ fn run(command: Command) -> Result<u8> {
     match command {
         Command::Agent(args) => fleetprof_agent::run(args).map(succeeded),
         Command::Report(args) => report::run(&args).map(succeeded),
+        Command::Finalize(args) => finalize::run(&args).map(succeeded),
+        Command::Archive(args) => briefly(archive::run(args)),
         Command::Record(args)
             if args.detach && !args.detached && args.standing_ticket().is_none() =>
         {

@@ -4,11 +4,13 @@ use std::time::{Duration, Instant};
 
 use fleetprof_results::manifest::State;
 use fleetprof_results::render::{counted, duration, grouped};
+use fleetprof_shared::plan::{Attach, Target};
 use fleetprof_shared::time::FleetTime;
 
 use super::output::{local_time, say};
 use super::terminal::{LiveLine, can_redraw};
 use crate::api::{Created, Overview};
+use crate::finalize::Work;
 
 const PLAIN_LINE_EVERY: Duration = Duration::from_secs(10);
 
@@ -37,16 +39,26 @@ impl Progress {
     pub fn show(&mut self, overview: &Overview) {
         let is_about_to_start = overview.state == State::Scheduled
             && overview.start.is_some_and(|start| start < overview.now + AT_ONCE);
-        let is_stale = |(state, at): (State, Instant)| {
-            state != overview.state || at.elapsed() >= PLAIN_LINE_EVERY
-        };
-        if self.quiet || overview.state.is_over() || is_about_to_start {
+        if overview.state.is_over() || is_about_to_start {
             self.live.clear();
-        } else if can_redraw() {
-            self.live.draw(&describe(overview));
+        } else {
+            self.show_line(overview.state, describe(overview));
+        }
+    }
+
+    pub fn show_finalizing(&mut self, work: Work) {
+        self.show_line(State::Finalizing, format!("finalizing, {work}"));
+    }
+
+    fn show_line(&mut self, state: State, line: String) {
+        let every =
+            if state == State::Finalizing { PLAIN_LINE_EVERY / 5 } else { PLAIN_LINE_EVERY };
+        let is_stale = |(shown, at): (State, Instant)| shown != state || at.elapsed() >= every;
+        if !self.quiet && can_redraw() {
+            self.live.draw(&line);
         } else if self.last_plain.is_none_or(is_stale) {
-            self.last_plain = Some((overview.state, Instant::now()));
-            self.note(describe(overview));
+            self.last_plain = Some((state, Instant::now()));
+            self.note(line);
         }
     }
 }
@@ -74,6 +86,9 @@ fn describe(overview: &Overview) -> String {
     if samples > 0 && state != State::Finalizing {
         line += &format!(", {}", counted(samples, "sample"));
     }
+    if let Some(work) = overview.finalization.filter(|work| work.log_bytes > 0) {
+        line += &format!(", {work}");
+    }
     if lost_samples > 0 {
         line += &format!(", {} lost", grouped(lost_samples));
     }
@@ -81,7 +96,7 @@ fn describe(overview: &Overview) -> String {
 }
 
 /// The resolved timeline, for the user to check before waiting on it.
-pub fn describe_timeline(Created { now, timeline, .. }: &Created) -> String {
+pub fn describe_timeline(Created { now, timeline, .. }: &Created, target: &Target) -> String {
     let start = timeline.start();
     let at = |time: FleetTime| format!("{} (+{})", local_time(time.0), duration(time.0 - start.0));
     let delay = if start.since(*now) > AT_ONCE {
@@ -102,9 +117,16 @@ pub fn describe_timeline(Created { now, timeline, .. }: &Created) -> String {
     if lines.len() == 1 {
         lines.push("  sample  after `fleetprof resume`".into());
     }
-    lines.push(match timeline.end() {
-        Some(end) => format!("  end     {}, or sooner if the command exits", at(end)),
-        None => "  end     when the command exits, or on `fleetprof stop` or Ctrl-C".into(),
+    let exits = match target {
+        Target::Launch { .. } => Some("the command exits"),
+        Target::Attach(Attach::Pids(_)) => Some("the target exits"),
+        Target::Attach(_) => None,
+    };
+    lines.push(match (timeline.end(), exits) {
+        (Some(end), Some(exits)) => format!("  end     {}, or sooner if {exits}", at(end)),
+        (Some(end), None) => format!("  end     {}", at(end)),
+        (None, Some(exits)) => format!("  end     when {exits}, or on `fleetprof stop` or Ctrl-C"),
+        (None, None) => "  end     on `fleetprof stop` or Ctrl-C".into(),
     });
     lines.join("\n")
 }

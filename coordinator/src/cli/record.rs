@@ -7,10 +7,8 @@ use std::pin::pin;
 use anyhow::{Result, ensure};
 use fleetprof_agent::StopSignals;
 use fleetprof_results::ResultFolder;
-use fleetprof_results::layout::logs_folder;
 use fleetprof_results::manifest::{MANIFEST, State};
 use fleetprof_results::render::{abridged, counted};
-use fleetprof_results::report::Report;
 use fleetprof_results::tables::NodeRow;
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::plan::When;
@@ -21,13 +19,13 @@ use tokio::time::{Duration, sleep};
 use super::output::{emit, say};
 use super::progress::{Progress, describe_timeline};
 use super::record_args::RecordArgs;
+use super::report::summarize;
 use super::{detach, terminal};
 use crate::api::{Control, Created, Order, Overview, Receipts, Request, ResultFile};
 use crate::client::Client;
 use crate::local::Embedded;
 use crate::local::result_folder::ClaimedFolder;
 
-const SUMMARY_FUNCTIONS: usize = 10;
 const CTRL_C_STATUS: u8 = 130;
 const CANCEL_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -52,7 +50,7 @@ pub async fn run(args: RecordArgs) -> Result<u8> {
         (ticket, _) => Client::open(&ticket.clone().unwrap_or_default()).await?,
     };
 
-    let progress = Progress::new(args.quiet, embedded.is_some());
+    let progress = Progress::new(args.quiet, embedded.is_some() && order.plan.target.is_launch());
     let mut run = Run {
         id: order.id.clone(),
         client,
@@ -62,6 +60,8 @@ pub async fn run(args: RecordArgs) -> Result<u8> {
         copied: Vec::new(),
         is_kept: false,
         interrupted_by: None,
+        warnings: Vec::new(),
+        launches: order.plan.target.is_launch(),
     };
     let outcome = run.record(order, &args, folder.as_ref()).await;
     run.client.close().await;
@@ -88,6 +88,9 @@ struct Run {
     is_kept: bool,
     /// 128 plus the last signal received.
     interrupted_by: Option<u8>,
+    /// Those given at the start.
+    warnings: Vec<String>,
+    launches: bool,
 }
 
 impl Run {
@@ -97,6 +100,7 @@ impl Run {
         args: &RecordArgs,
         folder: Option<&ClaimedFolder>,
     ) -> Result<u8> {
+        let target = order.plan.target.clone();
         let created = match self.create(order).await? {
             ControlFlow::Continue(created) => created,
             ControlFlow::Break(signal) => {
@@ -109,9 +113,10 @@ impl Run {
         self.progress.note(format!(
             "Recording {} on {nodes}{place}\n{}",
             self.id,
-            describe_timeline(&created)
+            describe_timeline(&created, &target)
         ));
         created.warnings.iter().for_each(|warning| say(format!("warning: {warning}")));
+        self.warnings = created.warnings;
 
         match (&mut self.embedded, folder) {
             (Some(embedded), _) => {
@@ -182,12 +187,13 @@ impl Run {
                 signal = self.signals.next() => {
                     // The first signal ends the recording, the next the command, and the next us.
                     let status = 128 + signal as u8;
-                    if has_killed {
+                    if has_killed || (!self.launches && self.interrupted_by.is_some()) {
                         return Ok(self.leave(status));
                     }
                     let is_second = self.interrupted_by.replace(status).is_some();
-                    has_killed = is_second || seen.is_some_and(State::is_over);
+                    has_killed = self.launches && (is_second || seen.is_some_and(State::is_over));
                     self.progress.note(match has_killed {
+                        _ if !self.launches => "Stopping; Ctrl-C again leaves without waiting.",
                         true => "Ending the command; Ctrl-C again leaves without waiting.",
                         false => "Stopping; Ctrl-C again also ends the command.",
                     });
@@ -196,9 +202,7 @@ impl Run {
                 }
             };
             for name in self.embedded.iter_mut().flat_map(Embedded::reap) {
-                say(format!(
-                    "warning: the agent for {name} has died; its command is no longer profiled"
-                ));
+                say(format!("warning: the agent for {name} has died, and takes no more samples"));
             }
             self.progress.show(&overview);
             if overview.state.is_over() && !seen.is_some_and(State::is_over) {
@@ -215,8 +219,10 @@ impl Run {
         if overview.state == State::Finished {
             // Commands that outlived the recording have added their output and exit codes.
             self.copy(folder).await?;
-            if status == OWN_FAILURE {
-                explain_own_failure(&ResultFolder::open(&folder.path)?)?;
+            if status == OWN_FAILURE
+                && let Ok(result) = ResultFolder::open(&folder.path)
+            {
+                explain_own_failure(&result)?;
             }
         }
         // A command that a signal made us end, or never begin, did not succeed.
@@ -244,24 +250,7 @@ impl Run {
             State::Finished => {
                 self.copy(folder).await?;
                 self.is_kept = true;
-                let result = ResultFolder::open(&folder.path)?;
-                if quiet {
-                    Report::shortfalls(&result)?
-                        .iter()
-                        .for_each(|line| say(format!("warning: {line}")));
-                } else {
-                    let report = Report::of(&result)?
-                        .to_text(SUMMARY_FUNCTIONS, terminal::width(std::io::stderr()));
-                    let logs = logs_folder(&folder.path);
-                    let output = logs
-                        .exists()
-                        .then(|| format!(" (the command's output is in {})", logs.display()));
-                    say(format!(
-                        "\n{report}\nResult: {}{}",
-                        folder.path.display(),
-                        output.unwrap_or_default()
-                    ));
-                }
+                summarize(&folder.path, quiet, &self.warnings)?;
             }
             State::Cancelled => {
                 self.is_kept = false;

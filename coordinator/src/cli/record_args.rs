@@ -1,19 +1,21 @@
 //! `record`'s options, and the order that they amount to.
 
-use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum, value_parser};
 use fleetprof_shared::digest::random_bytes;
-use fleetprof_shared::plan::{OsText, Plan, Sampling, Target, Timing, Window};
+use fleetprof_shared::plan::{OsText, Output, Plan, Sampling, StackMode, Timing, Window};
 use fleetprof_shared::problem::Problem;
 use fleetprof_shared::time::FleetTime;
 
-use super::args::{SelectionArgs, TicketArg};
+use super::args::{SearchArgs, SelectionArgs, TicketArg};
 use super::detach::DETACHED_FLAG;
+use super::target_args::TargetArgs;
 use super::units;
 use crate::api::Order;
+
+const DEFAULT_STACK_BYTES: u32 = 16 << 10;
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Collector {
@@ -21,17 +23,24 @@ enum Collector {
     Hotspots,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Stacks {
+    /// Whole stacks, by the unwind tables
+    Dwarf,
+    /// By frame pointers: cheaper, but wrong through code that keeps none
+    Fp,
+    /// Only the function that is running: cheapest
+    None,
+}
+
 #[derive(Args)]
 #[command(
-    override_usage = "fleetprof record [OPTIONS] -- COMMAND...",
+    override_usage = "fleetprof record [OPTIONS] -- COMMAND...\n       \
+                      fleetprof record [OPTIONS] <--pid|--process|--cgroup|--container|--system-wide>",
     after_help = "Durations read 90s, 1.5s, 500ms, 1h30m or 1:30:00. A bare number is seconds.\n\
                   The exit status is the command's; 2 for usage; 125 if fleetprof itself failed."
 )]
 pub struct RecordArgs {
-    /// What to run on each node. It sees FLEETPROF_NODE and FLEETPROF_NODE_INDEX
-    #[arg(value_name = "COMMAND", trailing_var_arg = true)]
-    command: Vec<OsString>,
-
     /// Start N agents on this machine, named local-0, local-1...
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1000), conflicts_with = "ticket")]
     pub local_nodes: Option<u16>,
@@ -43,6 +52,9 @@ pub struct RecordArgs {
     /// Fail, rather than go on without a selected node
     #[arg(long)]
     require_all: bool,
+
+    #[command(flatten)]
+    target: TargetArgs,
 
     /// Start at this time: RFC 3339, or 14:30 for the next such local time
     #[arg(help_heading = "When", long, value_name = "TIME", value_parser = units::time)]
@@ -83,9 +95,12 @@ pub struct RecordArgs {
     #[arg(help_heading = "What", long, value_name = "HZ", default_value_t = 999)]
     #[arg(value_parser = value_parser!(u32).range(1..))]
     frequency: u32,
-    /// How much of the stack to unwind at each sample, up to 64KiB
-    #[arg(help_heading = "What", long, value_name = "SIZE", value_parser = units::stack_size, default_value = "16KiB")]
-    stack_size: u32,
+    /// How to find each sample's callers
+    #[arg(help_heading = "What", long, value_name = "MODE", value_enum, default_value = "dwarf")]
+    stacks: Stacks,
+    /// How much of the stack to copy at each sample, up to 64KiB [default: 16KiB]
+    #[arg(help_heading = "What", long, value_name = "SIZE", value_parser = units::stack_size)]
+    stack_size: Option<u32>,
 
     /// A new or empty folder [default: a new fleetprof-NNN here]
     #[arg(help_heading = "Output", short = 'o', long, value_name = "DIR")]
@@ -96,6 +111,14 @@ pub struct RecordArgs {
     /// Print the recording's ID once it is armed, and return
     #[arg(help_heading = "Output", long)]
     pub detach: bool,
+    /// Keep only the raw log and the binaries, for `fleetprof finalize` to make the tables later
+    #[arg(help_heading = "Output", long, conflicts_with = "discard_raw")]
+    no_finalize: bool,
+    /// Delete the raw log once the tables are made, after which no names can be added
+    #[arg(help_heading = "Output", long)]
+    discard_raw: bool,
+    #[command(flatten, next_help_heading = "Output")]
+    search: SearchArgs,
 
     /// This is the background process of a local `--detach`.
     #[arg(long, hide = true)]
@@ -109,20 +132,34 @@ impl RecordArgs {
     }
 
     pub fn to_order(&self) -> Result<Order, Problem> {
-        self.check().map_err(Problem::usage)?;
+        // An embedded agent is in this folder already, by whatever path the shell took.
+        let folder = self.standing_ticket().and(std::env::current_dir().ok());
+        let target = self
+            .target
+            .to_target(folder.map(|folder| OsText(folder.into())))
+            .map_err(Problem::usage)?;
+        self.check(target.is_launch()).map_err(Problem::usage)?;
+        let search_dirs = self.search.folders(self.standing_ticket().is_none())?;
         let suffix = u32::from_le_bytes(random_bytes()) >> 8;
         let id = format!("{}-{suffix:06x}", jiff::Zoned::now().strftime("%Y%m%d-%H%M%S"));
         let words = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
         let plan = Plan {
-            target: Target::Launch {
-                command: self.command.iter().cloned().map(OsText).collect(),
-                // An embedded agent is in this folder already, by whatever path the shell took.
-                folder: self
-                    .standing_ticket()
-                    .and(std::env::current_dir().ok())
-                    .map(|folder| OsText(folder.into())),
+            target,
+            sampling: Sampling {
+                frequency_hz: self.frequency,
+                stack_bytes: self.stack_size.unwrap_or(DEFAULT_STACK_BYTES),
+                stacks: match self.stacks {
+                    Stacks::Dwarf => StackMode::Dwarf,
+                    Stacks::Fp => StackMode::Fp,
+                    Stacks::None => StackMode::None,
+                },
+                no_follow_children: self.target.no_follow_children,
             },
-            sampling: Sampling { frequency_hz: self.frequency, stack_bytes: self.stack_size },
+            output: Output {
+                search_dirs: search_dirs.into_iter().map(|folder| OsText(folder.into())).collect(),
+                no_finalize: self.no_finalize,
+                discard_raw: self.discard_raw,
+            },
             timing: Timing {
                 start: units::when(self.start_at, self.start_in),
                 start_paused: self.start_paused,
@@ -142,18 +179,23 @@ impl RecordArgs {
         })
     }
 
-    fn check(&self) -> Result<(), &'static str> {
+    fn check(&self, launches: bool) -> Result<(), &'static str> {
         let is_standing = self.standing_ticket().is_some();
         let outlasts = |duration| {
             self.window.iter().any(|Window { from, to }| *from >= duration || *to > Some(duration))
         };
         let faults = [
             (
-                self.command.is_empty(),
-                "there is nothing to profile; give a command, as in `fleetprof record -- ./app`",
+                self.kill && !launches,
+                "--kill ends only a command that fleetprof launched, and attached targets are never \
+                 signalled; drop it",
             ),
             (
-                is_standing && !self.selection.chooses_nodes(),
+                self.stack_size.is_some() && self.stacks != Stacks::Dwarf,
+                "only --stacks dwarf copies the stack; drop --stack-size or --stacks",
+            ),
+            (
+                launches && is_standing && !self.selection.chooses_nodes(),
                 "say where on the standing fleet to run the command, with --nodes, --label or --all; \
                  to record on this machine instead, drop --ticket and unset FLEETPROF_TICKET",
             ),

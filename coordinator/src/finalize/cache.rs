@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Result, ensure};
 use fleetprof_shared::batch::Content;
 use fleetprof_shared::digest::{Digest, Hasher};
-use fleetprof_shared::files::create_private_folder;
+use fleetprof_shared::files::{create_private_folder, xdg_folder};
 use fleetprof_shared::messages::AgentRequest;
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::threads::{blocking, lock};
@@ -18,6 +18,8 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 
 use crate::fleet::NodeLink;
+
+const FOLDER: &str = "binaries";
 
 const CAPACITY: u64 = 4 << 30;
 
@@ -39,8 +41,23 @@ impl BinaryCache {
         Ok(Self { folder, fetching: Mutex::default() })
     }
 
+    /// The one that `record` keeps for this user.
+    pub fn user_folder() -> Option<PathBuf> {
+        Some(xdg_folder("XDG_CACHE_HOME", ".cache")?.join(FOLDER))
+    }
+
+    /// The caches that may have a result's files: this user's, and that of the standing coordinator
+    /// whose state folder the result may be in.
+    pub fn folders_near(result: &Path) -> Vec<PathBuf> {
+        Self::user_folder().into_iter().chain([result.join("../..").join(FOLDER)]).collect()
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
     /// The file, if it is here and whole. It then counts as used.
-    pub fn open(&self, content: Content) -> Option<File> {
+    fn open(&self, content: Content) -> Option<File> {
         let file = File::open(self.folder.join(content.digest.to_string())).ok()?;
         let _ = file.set_modified(SystemTime::now());
         (file.metadata().ok()?.len() == content.size).then_some(file)

@@ -1,27 +1,32 @@
 //! One node's data: onto fleet time, cut to the windows, and accounted for.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use anyhow::Result;
 use fleetprof_results::Text;
+use fleetprof_results::compact::{CompactSample, TextId, Texts};
 use fleetprof_results::render::duration;
-use fleetprof_results::tables::{NodeRow, SampleRow, WindowRow};
-use fleetprof_shared::batch::{Account, Batch, BatchKey, Loss, StackStatus, TIME_ROUNDING};
+use fleetprof_results::tables::{NodeRow, WindowRow};
+use fleetprof_shared::batch::{Batch, BatchKey, TIME_ROUNDING};
 use fleetprof_shared::clock::ClockMap;
 use fleetprof_shared::messages::{Armed, CommandState};
+use fleetprof_shared::plan::StackMode;
 use fleetprof_shared::time::{FleetTime, NodeTime, Span, clip, nanos, push_merged};
 
-use super::replay::Streams;
 use super::segment::Segment;
+use super::streams::Streams;
+use super::tally::Tally;
 use crate::raw_log::{NodeRecord, Outcome, SelectedNode};
 
 /// A record that reached its ring very late may be this much older than its batch.
 const STRAGGLERS: Duration = Duration::from_secs(10);
 
 pub struct NodeTrack {
+    index: usize,
+    name: TextId,
     /// The counts so far. The rest is filled in by [`Self::row`].
-    row: NodeRow,
+    pub tally: Tally,
     armed: Option<Armed>,
     outcome: Outcome,
     clock: Option<ClockMap>,
@@ -31,14 +36,15 @@ pub struct NodeTrack {
     windows: Vec<Span<FleetTime>>,
     clock_error: Option<Duration>,
     damage: Option<String>,
-    warnings: BTreeSet<Text>,
 }
 
 impl NodeTrack {
-    pub fn new((index, node): (usize, SelectedNode)) -> Self {
+    pub fn new(index: usize, node: SelectedNode, stacks: StackMode, texts: &mut Texts) -> Self {
         let text = |text: String| (!text.is_empty()).then(|| text.into());
         Self {
-            row: NodeRow {
+            index,
+            name: texts.id(node.name.as_str()),
+            tally: Tally::new(NodeRow {
                 node: node.name.as_str().into(),
                 node_index: index as i64,
                 host: text(node.facts.host),
@@ -46,8 +52,9 @@ impl NodeTrack {
                 cpu_model: text(node.facts.cpu_model),
                 cpus: Some(node.facts.cpus.into()),
                 kernel: text(node.facts.kernel),
+                stacks: stacks.name().into(),
                 ..NodeRow::default()
-            },
+            }),
             armed: None,
             outcome: Outcome::default(),
             clock: None,
@@ -56,76 +63,82 @@ impl NodeTrack {
             windows: Vec::new(),
             clock_error: None,
             damage: None,
-            warnings: BTreeSet::new(),
         }
     }
 
-    pub fn take(&mut self, record: NodeRecord) {
+    /// A batch itself comes through [`Self::take_batch`], once it is decoded.
+    pub fn take(&mut self, record: &NodeRecord) {
         match record {
             NodeRecord::Armed(armed) => {
                 self.clock.take_if(|_| {
                     self.armed.as_ref().is_some_and(|before| before.boot_id != armed.boot_id)
                 });
-                self.armed = Some(armed);
+                self.armed = Some(armed.clone());
             }
             NodeRecord::Knot(knot) => {
-                self.clock.get_or_insert_with(|| ClockMap::new(knot)).push(knot)
+                self.clock.get_or_insert_with(|| ClockMap::new(*knot)).push(*knot)
             }
-            NodeRecord::Outcome(outcome) => self.outcome = outcome,
-            NodeRecord::Batch { key, bytes } => {
-                self.row.wire_bytes += bytes.len() as i64;
-                match Batch::decode(&bytes) {
-                    Ok(batch) => self.waiting.push_back((key, batch)),
-                    Err(error) => drop(self.damage.get_or_insert(format!("{error:#}"))),
-                }
-            }
+            NodeRecord::Outcome(outcome) => self.outcome = outcome.clone(),
+            NodeRecord::Batch { bytes, .. } => self.tally.row.wire_bytes += bytes.len() as i64,
         }
     }
 
-    /// Writes the batches whose times are final, or at the end of the log all of them.
+    pub fn take_batch(&mut self, key: BatchKey, batch: Result<Batch>) {
+        match batch {
+            Ok(batch) => self.waiting.push_back((key, batch)),
+            Err(error) => drop(self.damage.get_or_insert(format!("{error:#}"))),
+        }
+    }
+
+    /// Passes on the batches whose times are final, or at the end of the log all of them.
     pub fn write_batches(
         &mut self,
         at_end: bool,
         planned: &[Span<FleetTime>],
         streams: &mut Streams,
-    ) -> Result<()> {
+    ) {
         let Some(mut clock) = self.clock.take() else {
             while let Some((_, batch)) = self.waiting.pop_front_if(|_| at_end) {
                 self.damage.get_or_insert("its clock was never measured".into());
-                self.row.lost_samples += batch.samples.len() as i64;
+                self.tally.row.lost_samples += batch.samples.len() as i64;
             }
-            return Ok(());
+            return;
         };
         let frozen = clock.last().node;
         while let Some((key, batch)) =
             self.waiting.pop_front_if(|(_, batch)| at_end || batch.account.until <= frozen)
         {
-            self.count_losses(&batch.account);
-            match self.segment.extend(key, &batch, &mut streams.stacks) {
-                Ok(()) => {
+            self.tally.add_batch(&batch);
+            match self.segment.extend(self.index, key, &batch, streams) {
+                Ok(binaries) => {
+                    self.tally.binaries.extend(binaries);
                     self.cover(&batch.account.covered, &clock, planned);
-                    self.write_samples(&batch, &clock, streams)?;
+                    self.count_time(&batch.account.counted_cpu, &clock, planned);
+                    self.write_samples(&batch, &clock, streams);
                 }
                 Err(error) => {
                     self.damage.get_or_insert(format!("{error:#}"));
-                    self.row.lost_samples += batch.samples.len() as i64;
+                    self.tally.row.lost_samples += batch.samples.len() as i64;
                 }
             }
             clock.forget_before(batch.account.until - STRAGGLERS);
         }
         self.clock = Some(clock);
-        Ok(())
     }
 
-    fn count_losses(&mut self, account: &Account) {
-        let add = |total: &mut i64, count: u64| *total = total.saturating_add_unsigned(count);
-        add(&mut self.row.agent_cpu_ns, account.agent_cpu_ns);
-        for &(loss, count) in &account.losses {
-            match loss {
-                Loss::Ring | Loss::Queue | Loss::Spool => add(&mut self.row.lost_samples, count),
-                Loss::Sideband => add(&mut self.row.lost_sideband, count),
-                Loss::Throttle => add(&mut self.row.throttles, count),
-            }
+    /// A reading that straddles a window's edge is shared out by time.
+    fn count_time(
+        &mut self,
+        readings: &[(Span<NodeTime>, u64)],
+        clock: &ClockMap,
+        planned: &[Span<FleetTime>],
+    ) {
+        for (span, cpu_ns) in readings {
+            let span = Span::new(clock.to_fleet(span.start), clock.to_fleet(span.end));
+            let inside = total_ns(&Vec::from_iter(clip(planned, span))) as f64
+                / total_ns(&[span]).max(1) as f64;
+            let total = self.tally.row.counted_cpu_ns.get_or_insert(0);
+            *total = total.saturating_add((*cpu_ns as f64 * inside) as i64);
         }
     }
 
@@ -145,12 +158,7 @@ impl NodeTrack {
         }
     }
 
-    fn write_samples(
-        &mut self,
-        batch: &Batch,
-        clock: &ClockMap,
-        streams: &mut Streams,
-    ) -> Result<()> {
+    fn write_samples(&mut self, batch: &Batch, clock: &ClockMap, streams: &mut Streams) {
         // Rounding must not carry a sample past the span that its batch has reported.
         let latest = batch.account.until - Duration::from_nanos(2);
         for sample in &batch.samples {
@@ -161,35 +169,37 @@ impl NodeTrack {
                 continue;
             }
             let (thread, event, stack) = self.segment.resolve(sample);
-            let stack = streams.stacks.used(stack, &mut self.warnings)?;
-            self.row.samples += 1;
-            self.row.truncated_samples += i64::from(stack.status == StackStatus::Truncated);
-            self.row.broken_samples += i64::from(stack.status == StackStatus::Broken);
-            self.row.unnamed_samples += i64::from(stack.leaf_is_unnamed);
-            streams.samples.push(SampleRow {
-                node: self.row.node.clone(),
+            let row = CompactSample {
+                node: self.name,
                 time_ns: time.0,
-                pid: thread.pid.0.into(),
-                tid: thread.tid.0.into(),
-                cpu: sample.cpu.into(),
-                process: thread.process.clone(),
-                thread: thread.name.clone(),
-                rank: None,
-                container: None,
-                pod: None,
-                event: event.clone(),
+                pid: thread.pid.0,
+                tid: thread.tid.0,
+                cpu: sample.cpu,
+                process: thread.process,
+                thread: thread.name,
+                container: thread.container,
+                event,
                 weight: sample.weight as i64,
-                stack_id: stack.id,
-                function: stack.function.clone(),
-                module: stack.module.clone(),
-            })?;
+                stack_id: streams.stacks.number(stack),
+            };
+            let sampled = &mut self.tally.row.sampled_cpu_ns;
+            *sampled = sampled.saturating_add(row.weight);
+            streams.add_sample(row, self.index as u32, thread.runtimes);
         }
-        Ok(())
+    }
+
+    /// A node that had nothing to sample has covered nothing, or it would pass for an idle one.
+    fn windows(&self) -> &[Span<FleetTime>] {
+        if self.unmatched().is_some() { &[] } else { &self.windows }
+    }
+
+    fn unmatched(&self) -> Option<&String> {
+        self.outcome.unmatched.as_ref().filter(|_| self.tally.row.samples == 0)
     }
 
     pub fn window_rows(&self) -> impl Iterator<Item = WindowRow> {
-        self.windows.iter().map(|window| WindowRow {
-            node: self.row.node.clone(),
+        self.windows().iter().map(|window| WindowRow {
+            node: self.tally.row.node.clone(),
             start_ns: window.start.0,
             end_ns: window.end.0,
             ..WindowRow::default()
@@ -205,11 +215,11 @@ impl NodeTrack {
         let troubles = self.outcome.trouble.iter().chain(&self.damage).filter(is_untold);
         let stated = self.armed.iter().flat_map(|armed| &armed.warnings).chain(troubles);
         let warnings =
-            stated.map(|text| text.as_str().into()).chain(self.warnings.iter().cloned()).collect();
+            stated.chain(&self.tally.warnings).map(|text| text.as_str().into()).collect();
         NodeRow {
             status: match reason {
                 None => "complete".into(),
-                Some(_) if self.windows.is_empty() => "missing".into(),
+                Some(_) if self.windows().is_empty() => "missing".into(),
                 Some(_) => "partial".into(),
             },
             reason: reason.map(Text::from),
@@ -217,16 +227,19 @@ impl NodeTrack {
             frequency_hz: self.armed.as_ref().map(|armed| armed.frequency_hz.into()),
             clock_offset_ns: knot.map(|knot| knot.wall_offset_ns()),
             clock_error_ns: self.clock_error.map(nanos).or(knot.map(|knot| knot.error_ns)),
-            covered_ns: total_ns(&self.windows),
+            covered_ns: total_ns(self.windows()),
             exit_code: self.outcome.exit_code().map(i64::from),
             warnings,
-            ..self.row.clone()
+            ..self.tally.row.clone()
         }
     }
 
     /// Why the node lacks part of what was planned, if it does.
     fn shortfall(&self, planned: &[Span<FleetTime>]) -> Option<String> {
-        let Outcome { command, all_stored, trouble, refusal } = &self.outcome;
+        if let Some(unmatched) = self.unmatched() {
+            return Some(unmatched.clone());
+        }
+        let Outcome { command, all_stored, trouble, refusal, .. } = &self.outcome;
         let never_began = self.armed.is_none() || *command == CommandState::NeverRan;
         if self.windows == planned && !never_began {
             return None;

@@ -1,25 +1,34 @@
 //! Applies the log's records in order, and writes the tables.
 
-use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use fleetprof_results::TableWriter;
-use fleetprof_results::tables::{CallRow, CounterRow, RecordingRow, RegionRow, SampleRow, Table};
+use fleetprof_results::tables::{CallRow, CounterRow, RecordingRow, RegionRow, Table};
+use fleetprof_results::{StagedTable, TableWriter};
+use fleetprof_shared::batch::{Batch, names_in};
 use fleetprof_shared::time::{FleetTime, Span};
-use fleetprof_shared::timeline::Timeline;
+use fleetprof_shared::timeline::{Edit, Timeline};
 
-use super::BinaryCache;
-use super::names::Names;
+use super::names::{Names, Shelves};
 use super::node::NodeTrack;
-use super::stacks::Stacks;
+use super::parallel;
+use super::progress::{Progress, Work};
+use super::streams::{Closed, Streams};
 use crate::raw_log::{LogReader, NodeRecord, Record};
 
-/// The tables that grow with the samples, and so are written as the log is read.
-pub struct Streams {
-    pub samples: TableWriter<SampleRow>,
-    pub stacks: Stacks,
+/// The log is taken in waves, whose batches are decoded at once and whose new frames are named at
+/// once. These bound a wave's memory.
+const WAVE_BYTES: u64 = 1 << 20;
+const WAVE_BATCHES: usize = 32;
+
+/// What a replay needs besides the log.
+#[derive(Clone, Default)]
+pub struct Settings {
+    pub caches: Vec<PathBuf>,
+    /// Besides those in the plan.
+    pub search_dirs: Vec<PathBuf>,
+    pub progress: Arc<Progress>,
 }
 
 pub struct Replay {
@@ -30,98 +39,184 @@ pub struct Replay {
     windows: Vec<Span<FleetTime>>,
     marks: Vec<RegionRow>,
     nodes: Vec<NodeTrack>,
-    /// `None` once published.
+    /// `None` once closed.
     streams: Option<Streams>,
+    /// The log has samples or knots that came after that.
+    has_late_data: bool,
+    progress: Arc<Progress>,
 }
 
 impl Replay {
-    pub fn begin(result: &Path, cache: Arc<BinaryCache>) -> Result<Self> {
+    /// First reads what the log says about names up to `length`, since a node can supply a debug
+    /// file or a perf map long after the frames that it names. Also returns where the log ends.
+    pub fn begin(result: &Path, length: u64, settings: &Settings) -> Result<(Self, u64)> {
         let mut log = LogReader::open(result)?;
         let header = log.header()?;
         let recording = header.id.to_string();
-        let streams = Streams {
-            samples: TableWriter::create(result, &recording)?,
-            stacks: Stacks::create(result, &recording, Names::open(result, cache)?)?,
+        let planned = header.plan.output.search_dirs.iter().map(PathBuf::from);
+        let search_dirs = settings.search_dirs.iter().cloned().chain(planned).collect();
+        let names = Names::open(result, Shelves::new(result, &settings.caches, search_dirs))?;
+        let progress = settings.progress.clone();
+        progress.update(|work| *work = Work::default());
+        let mut streams = Streams::create(result, &recording, names, progress.clone())?;
+
+        let mut ahead = LogReader::open(result)?;
+        while let Some(record) = ahead.next_before(length)? {
+            if let Record::Node(node, NodeRecord::Batch { key, bytes }) = record
+                && let Ok((modules, late_names)) = names_in(&bytes)
+            {
+                streams.learn((node, key.incarnation), &modules, &late_names);
+            }
+        }
+        let track = |(index, node)| {
+            NodeTrack::new(index, node, header.plan.sampling.stacks, &mut streams.texts)
         };
-        Ok(Self {
+        let this = Self {
             result: result.to_owned(),
             recording,
             log,
             timeline: None,
             windows: Vec::new(),
             marks: Vec::new(),
-            nodes: header.nodes.into_iter().enumerate().map(NodeTrack::new).collect(),
+            nodes: header.nodes.into_iter().enumerate().map(track).collect(),
             streams: Some(streams),
-        })
+            has_late_data: false,
+            progress,
+        };
+        Ok((this, ahead.position()))
     }
 
-    /// Breaks if rows that are already written would now be different, which takes a new replay.
-    pub fn advance_to(&mut self, length: u64) -> Result<ControlFlow<()>> {
-        while let Some(record) = self.log.next_before(length)? {
-            match record {
-                Record::Started(timeline) => {
-                    self.windows = self.timeline.insert(timeline).windows()
-                }
-                Record::Edited(edit) => {
-                    let timeline = self
-                        .timeline
-                        .as_mut()
-                        .context("the raw log edits a timeline that it lacks")?;
-                    timeline.apply(edit);
-                    self.windows = timeline.windows();
-                }
-                Record::Marked { at, name } => self.marks.push(RegionRow {
-                    kind: "mark".into(),
-                    name: name.into(),
-                    start_ns: at.0,
-                    end_ns: at.0,
-                    ..RegionRow::default()
-                }),
-                Record::Node(_, NodeRecord::Batch { .. } | NodeRecord::Knot(_))
-                    if self.streams.is_none() =>
-                {
-                    return Ok(ControlFlow::Break(()));
-                }
-                Record::Node(node, record) => {
-                    let node = self
-                        .nodes
-                        .get_mut(node)
-                        .context("the raw log names a node that it lacks")?;
-                    node.take(record);
-                    if let Some(streams) = &mut self.streams {
-                        node.write_batches(false, &self.windows, streams)?;
-                    }
-                }
-                Record::Header(_) | Record::CancelAt(_) | Record::KillOrdered => {}
+    /// Whether rows that are already written would now be different, which takes a new replay.
+    pub fn is_outdated(&self) -> bool {
+        self.has_late_data || self.streams.as_ref().is_some_and(Streams::could_do_better)
+    }
+
+    pub fn advance_to(&mut self, length: u64) -> Result<()> {
+        self.progress.update(|work| work.log_bytes = length);
+        while let wave @ [_, ..] = &mut self.read_wave(length)?[..] {
+            let packed = wave.iter().filter_map(|record| match record {
+                Record::Node(_, NodeRecord::Batch { bytes, .. }) => Some(&bytes[..]),
+                _ => None,
+            });
+            let mut batches = parallel::map(packed.collect(), Batch::decode).into_iter();
+            for record in wave {
+                self.apply(record, &mut batches)?;
             }
+            self.settle()?;
+            self.progress.update(|work| work.log_bytes_done = self.log.position());
         }
         ensure!(
             self.log.position() >= length,
             "the raw log is damaged at byte {}",
             self.log.position()
         );
-        let is_outdated =
-            self.streams.as_ref().is_some_and(|streams| streams.stacks.names.could_do_better());
-        Ok(if is_outdated { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+        Ok(())
     }
 
-    pub fn publish(&mut self) -> Result<()> {
+    fn read_wave(&mut self, length: u64) -> Result<Vec<Record>> {
+        let (end, mut wave, mut batches) = (self.log.position() + WAVE_BYTES, Vec::new(), 0);
+        while self.log.position() < end
+            && batches < WAVE_BATCHES
+            && let Some(record) = self.log.next_before(length)?
+        {
+            batches += usize::from(matches!(record, Record::Node(_, NodeRecord::Batch { .. })));
+            wave.push(record);
+        }
+        Ok(wave)
+    }
+
+    fn apply(
+        &mut self,
+        record: &Record,
+        batches: &mut impl Iterator<Item = Result<Batch>>,
+    ) -> Result<()> {
+        match record {
+            Record::Started(timeline) => {
+                self.windows = self.timeline.insert(timeline.clone()).windows()
+            }
+            Record::Edited(edit) => self.edit(*edit)?,
+            Record::Marked { at, name } => self.marks.push(RegionRow {
+                kind: "mark".into(),
+                name: name.as_str().into(),
+                start_ns: at.0,
+                end_ns: at.0,
+                ..RegionRow::default()
+            }),
+            Record::Node(index, record) => {
+                let node =
+                    self.nodes.get_mut(*index).context("the raw log names a node that it lacks")?;
+                node.take(record);
+                let Some(streams) = &mut self.streams else {
+                    self.has_late_data |=
+                        matches!(record, NodeRecord::Batch { .. } | NodeRecord::Knot(_));
+                    return Ok(());
+                };
+                if let NodeRecord::Batch { key, .. } = record {
+                    let batch = batches.next().expect("each batch of the wave was decoded");
+                    if let Ok(batch) = &batch {
+                        streams.learn((*index, key.incarnation), &batch.modules, &batch.late_names);
+                    }
+                    node.take_batch(*key, batch);
+                }
+                node.write_batches(false, &self.windows, streams);
+            }
+            Record::Header(_) | Record::CancelAt(_) | Record::KillOrdered => {}
+        }
+        Ok(())
+    }
+
+    fn edit(&mut self, edit: Edit) -> Result<()> {
+        let timeline =
+            self.timeline.as_mut().context("the raw log edits a timeline that it lacks")?;
+        timeline.apply(edit);
+        self.windows = timeline.windows();
+        Ok(())
+    }
+
+    fn settle(&mut self) -> Result<()> {
+        let Some(streams) = &mut self.streams else { return Ok(()) };
+        streams.settle(|node, stack, runtimes| self.nodes[node].tally.add_sample(stack, runtimes))
+    }
+
+    /// Writes the rest of the large tables. `None` if that was done before.
+    pub fn close(&mut self) -> Result<Option<Closed>> {
+        ensure!(self.timeline.is_some(), "the recording never started");
+        for index in 0..self.nodes.len() {
+            let Some(streams) = &mut self.streams else { return Ok(None) };
+            self.nodes[index].write_batches(true, &self.windows, streams);
+            self.settle()?;
+        }
+        let Some(streams) = self.streams.take() else { return Ok(None) };
+        self.nodes.iter_mut().for_each(|node| node.tally.close(&streams.frames.names));
+        let mut closed = streams.close()?;
+        closed
+            .tables
+            .extend([self.stage(Vec::<CounterRow>::new())?, self.stage(Vec::<CallRow>::new())?]);
+        Ok(Some(closed))
+    }
+
+    /// For a log whose coordinator was killed: the recording ended where its data does.
+    pub fn end_at_last_sample(&mut self) -> Result<()> {
+        let Some(start) =
+            self.timeline.as_ref().filter(|it| it.end().is_none()).map(Timeline::start)
+        else {
+            return Ok(());
+        };
+        let ends = self
+            .nodes
+            .iter()
+            .flat_map(NodeTrack::window_rows)
+            .map(|window| FleetTime(window.end_ns));
+        self.edit(Edit::End(ends.max().unwrap_or(start)))
+    }
+
+    /// The tables that a command's exit can still change, and the recording's row.
+    pub fn stage_summaries(&mut self) -> Result<(Vec<StagedTable>, RecordingRow)> {
         let timeline = self.timeline.as_ref().context("the recording never started")?;
         let end = timeline.end().context("the recording has not ended")?;
-        if let Some(mut streams) = self.streams.take() {
-            for node in &mut self.nodes {
-                node.write_batches(true, &self.windows, &mut streams)?;
-            }
-            streams.stacks.publish()?;
-            streams.samples.publish()?;
-            self.write(Vec::<CounterRow>::new())?;
-            self.write(Vec::<CallRow>::new())?;
-        }
         // A mark that was scheduled for after the end never happened.
         self.marks.retain(|mark| mark.start_ns <= end.0);
         self.marks.sort_by_key(|mark| mark.start_ns);
-        self.write(self.marks.clone())?;
-        self.write(self.nodes.iter().flat_map(NodeTrack::window_rows).collect())?;
         let nodes: Vec<_> = self.nodes.iter().map(|node| node.row(&self.windows)).collect();
         let recording = RecordingRow {
             schedule: None,
@@ -130,11 +225,16 @@ impl Replay {
             state: "finished".into(),
             covered_node_ns: nodes.iter().map(|node| node.covered_ns).sum(),
         };
-        self.write(nodes)?;
-        self.write(vec![recording])
+        let tables = vec![
+            self.stage(self.marks.clone())?,
+            self.stage(self.nodes.iter().flat_map(NodeTrack::window_rows).collect())?,
+            self.stage(nodes)?,
+            self.stage(vec![recording.clone()])?,
+        ];
+        Ok((tables, recording))
     }
 
-    fn write<T: Table>(&self, rows: Vec<T>) -> Result<()> {
-        TableWriter::write_all(&self.result, &self.recording, rows)
+    fn stage<T: Table>(&self, rows: Vec<T>) -> Result<StagedTable> {
+        TableWriter::stage_all(&self.result, &self.recording, rows)
     }
 }

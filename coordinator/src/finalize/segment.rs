@@ -1,76 +1,108 @@
 //! Translates one segment's IDs into the fleet's. Nothing in a batch is taken on trust.
 
 use anyhow::{Context, Result, ensure};
-use fleetprof_results::Text;
-use fleetprof_shared::batch::{Batch, BatchKey, Caller, Pid, Sample, Tid};
+use fleetprof_results::compact::TextId;
+use fleetprof_shared::batch::{Batch, BatchKey, GeneratedCode, Module, Pid, Sample, Tid};
 
-use super::stacks::Stacks;
+use super::frames::{FleetModule, FrameId};
+use super::names::BinaryId;
+use super::runtimes::Runtimes;
+use super::stacks::NodeId;
+use super::streams::Streams;
+
+const UNDEFINED: &str = "a batch uses an ID that it lacks";
 
 pub struct ThreadNames {
     pub pid: Pid,
     pub tid: Tid,
-    pub process: Option<Text>,
-    pub name: Option<Text>,
+    pub process: Option<TextId>,
+    pub name: Option<TextId>,
+    pub container: Option<TextId>,
+    pub runtimes: Runtimes,
+}
+
+#[derive(Clone, Copy)]
+enum SegmentModule {
+    Known(FleetModule),
+    Generated(GeneratedCode),
 }
 
 #[derive(Default)]
 pub struct Segment {
     /// `None` after a bad batch: its dictionary entries are gone, and with them the segment.
     expected: Option<BatchKey>,
-    events: Vec<Text>,
+    events: Vec<TextId>,
     threads: Vec<ThreadNames>,
-    modules: Vec<u32>,
-    frames: Vec<u32>,
-    stacks: Vec<u32>,
+    modules: Vec<SegmentModule>,
+    frames: Vec<FrameId>,
+    stacks: Vec<NodeId>,
 }
 
 impl Segment {
-    /// Takes in a batch's dictionary entries, and checks that its samples resolve.
-    pub fn extend(&mut self, key: BatchKey, batch: &Batch, fleet: &mut Stacks) -> Result<()> {
+    /// Takes in a batch's dictionary entries, and checks that its samples resolve. Returns the
+    /// binaries that it introduces.
+    pub fn extend(
+        &mut self,
+        node: usize,
+        key: BatchKey,
+        batch: &Batch,
+        fleet: &mut Streams,
+    ) -> Result<Vec<BinaryId>> {
         if key.sequence == 0 {
             *self = Self::default();
         } else {
             ensure!(self.expected.take() == Some(key), "a batch is missing from its spool");
         }
-        let defined = |ids: &[u32], id: u32| {
-            ids.get(id as usize).copied().context("a batch uses an ID that it lacks")
-        };
-        self.events.extend(batch.events.iter().map(|event| Text::from(event.as_str())));
-        self.threads.extend(batch.threads.iter().map(|thread| ThreadNames {
-            pid: thread.pid,
-            tid: thread.tid,
-            process: thread.process.as_deref().map(Text::from),
-            name: thread.name.as_deref().map(Text::from),
+        let (texts, mut binaries) = (&mut fleet.texts, Vec::new());
+        self.events.extend(batch.events.iter().map(|event| texts.id(event)));
+        self.threads.extend(batch.threads.iter().map(|thread| {
+            let [process, name, container] = [&thread.process, &thread.name, &thread.container]
+                .map(|text| text.as_deref().map(|text| texts.id(text)));
+            let runtimes = thread.process.as_deref().map(Runtimes::of).unwrap_or_default();
+            ThreadNames { pid: thread.pid, tid: thread.tid, process, name, container, runtimes }
         }));
-        self.modules.extend(batch.modules.iter().map(|module| fleet.module(module)));
+        self.modules.extend(batch.modules.iter().map(|module| match module {
+            Module::Binary(binary) => {
+                let id = fleet.frames.names.declare(binary);
+                binaries.push(id);
+                SegmentModule::Known(FleetModule::binary(binary, id, texts))
+            }
+            Module::Opaque(name) => SegmentModule::Known(FleetModule::function(name, name, texts)),
+            Module::Function { module, name } => {
+                SegmentModule::Known(FleetModule::function(module, name, texts))
+            }
+            Module::Generated(code) => SegmentModule::Generated(*code),
+        }));
         for frame in &batch.frames {
-            self.frames.push(fleet.frame(defined(&self.modules, frame.module)?, frame.offset));
+            self.frames.push(
+                match *self.modules.get(frame.module as usize).context(UNDEFINED)? {
+                    SegmentModule::Known(module) => fleet.frames.id(module, frame.offset),
+                    SegmentModule::Generated(code) => {
+                        fleet.generated_frame((node, key.incarnation), code, frame.offset.0)
+                    }
+                },
+            );
         }
-        for node in &batch.stacks {
-            let caller = match node.caller {
-                Caller::Node(id) => Caller::Node(defined(&self.stacks, id)?),
-                root @ Caller::None(_) => root,
-            };
-            self.stacks.push(fleet.node(caller, defined(&self.frames, node.frame)?));
+        for entry in &batch.stacks {
+            let frame = self.frames.get(entry.frame as usize);
+            let id = frame.and_then(|frame| fleet.stacks.node(entry.caller, *frame, &self.stacks));
+            self.stacks.push(id.context(UNDEFINED)?);
         }
         let resolves = |sample: &Sample| {
             (sample.thread as usize) < self.threads.len()
                 && (sample.event as usize) < self.events.len()
                 && (sample.stack as usize) < self.stacks.len()
         };
-        ensure!(
-            batch.samples.iter().all(resolves),
-            "a batch has a sample with an ID that it lacks"
-        );
+        ensure!(batch.samples.iter().all(resolves), UNDEFINED);
         self.expected = key.sequence.checked_add(1).map(|sequence| BatchKey { sequence, ..key });
-        Ok(())
+        Ok(binaries)
     }
 
     /// For a sample of the batch that [`Self::extend`] has just accepted.
-    pub fn resolve(&self, sample: &Sample) -> (&ThreadNames, &Text, u32) {
+    pub fn resolve(&self, sample: &Sample) -> (&ThreadNames, TextId, NodeId) {
         (
             &self.threads[sample.thread as usize],
-            &self.events[sample.event as usize],
+            self.events[sample.event as usize],
             self.stacks[sample.stack as usize],
         )
     }

@@ -1,187 +1,136 @@
-//! The fleet's distinct frames and stacks. Each is named and written once, when a kept sample
-//! first uses it.
+//! The fleet's distinct stacks. Each is numbered when a kept sample first uses it, and written once.
 
-use std::collections::BTreeSet;
-use std::hash::Hash;
 use std::path::Path;
 
 use anyhow::Result;
-use fleetprof_results::tables::{FrameRow, StackRow};
-use fleetprof_results::{TableWriter, Text};
-use fleetprof_shared::batch::{Caller, FileOffset, Frame, Module, StackNode, StackStatus};
-use rustc_hash::FxHashMap;
+use fleetprof_results::StagedTable;
+use fleetprof_results::compact::{Leaf, StackWriter, Texts};
+use fleetprof_shared::batch::{Caller, StackStatus};
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::names::Names;
-use super::symbols::Name;
+use super::frames::{FrameId, Frames};
+use super::progress::Progress;
+use super::runtimes::Runtimes;
 
-/// Values by ID, each with whatever has been worked out for it.
-struct Interned<K, V> {
-    ids: FxHashMap<K, u32>,
-    entries: Vec<(K, V)>,
-}
+/// With the names that they have in the table.
+const STATUSES: [(StackStatus, &str); 5] = [
+    (StackStatus::Complete, "complete"),
+    (StackStatus::Truncated, "truncated"),
+    (StackStatus::Broken, "broken"),
+    (StackStatus::Doubtful, "doubtful"),
+    (StackStatus::LeafOnly, "leaf"),
+];
 
-impl<K: Clone + Eq + Hash, V> Interned<K, V> {
-    fn new() -> Self {
-        Self { ids: FxHashMap::default(), entries: Vec::new() }
-    }
+const UNUSED: u32 = u32::MAX;
 
-    fn id(&mut self, key: K, value: impl FnOnce() -> V) -> u32 {
-        *self.ids.entry(key).or_insert_with_key(|key| {
-            self.entries.push((key.clone(), value()));
-            self.entries.len() as u32 - 1
-        })
-    }
-}
+/// Stacks form a tree. Its first nodes are roots, one for each status.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct NodeId(u32);
 
-#[derive(Clone)]
-struct NamedFrame {
-    id: i64,
-    function: Text,
-    module: Text,
-    is_unnamed: bool,
-    warning: Option<Text>,
-}
-
+#[derive(Clone, Copy)]
 pub struct UsedStack {
-    pub id: i64,
+    pub leaf: Leaf,
     pub status: StackStatus,
-    pub function: Text,
-    pub module: Text,
     pub leaf_is_unnamed: bool,
-    warnings: Vec<Text>,
+    pub runtimes: Runtimes,
 }
 
 pub struct Stacks {
-    pub names: Names,
-    modules: Interned<Module, Text>,
-    frames: Interned<Frame, Option<NamedFrame>>,
-    nodes: Interned<StackNode, Option<Box<UsedStack>>>,
-    frame_table: TableWriter<FrameRow>,
-    stack_table: TableWriter<StackRow>,
-    frames_written: i64,
-    stacks_written: i64,
+    ids: FxHashMap<(NodeId, FrameId), NodeId>,
+    /// Each node's caller and frame.
+    nodes: Vec<(NodeId, FrameId)>,
+    /// The number of the stack that ends at each node.
+    numbers: Vec<u32>,
+    /// By number, for those that are written.
+    pub used: Vec<UsedStack>,
+    /// Numbered, but not written yet.
+    fresh: Vec<NodeId>,
+    table: StackWriter,
 }
 
 impl Stacks {
-    pub fn create(result: &Path, recording: &str, names: Names) -> Result<Self> {
+    pub fn create(result: &Path, recording: &str) -> Result<Self> {
         Ok(Self {
-            names,
-            modules: Interned::new(),
-            frames: Interned::new(),
-            nodes: Interned::new(),
-            frame_table: TableWriter::create(result, recording)?,
-            stack_table: TableWriter::create(result, recording)?,
-            frames_written: 0,
-            stacks_written: 0,
+            ids: FxHashMap::default(),
+            nodes: vec![(NodeId(0), FrameId(0)); STATUSES.len()],
+            numbers: vec![UNUSED; STATUSES.len()],
+            used: Vec::new(),
+            fresh: Vec::new(),
+            table: StackWriter::create(result, recording)?,
         })
     }
 
-    pub fn module(&mut self, module: &Module) -> u32 {
-        let mut module = module.clone();
-        let name = match &mut module {
-            Module::Opaque(name) => name,
-            Module::Binary { path, content, .. } => {
-                // The same file is the same module, in whichever folder a node keeps it.
-                path.drain(..path.rfind('/').map_or(0, |slash| slash + 1));
-                content.iter().for_each(|content| self.names.hold(*content));
-                path
+    /// `known` gives the fleet's node for one of the segment's.
+    pub fn node(&mut self, caller: Caller, frame: FrameId, known: &[NodeId]) -> Option<NodeId> {
+        let caller = match caller {
+            Caller::Node(id) => *known.get(id as usize)?,
+            Caller::None(status) => {
+                NodeId(STATUSES.iter().position(|(it, _)| *it == status)? as u32)
             }
         };
-        let name = Text::from(name.as_str());
-        self.modules.id(module, || name)
+        Some(*self.ids.entry((caller, frame)).or_insert_with(|| {
+            self.nodes.push((caller, frame));
+            self.numbers.push(UNUSED);
+            NodeId(self.nodes.len() as u32 - 1)
+        }))
     }
 
-    pub fn frame(&mut self, module: u32, offset: FileOffset) -> u32 {
-        self.frames.id(Frame { module, offset }, || None)
-    }
-
-    pub fn node(&mut self, caller: Caller, frame: u32) -> u32 {
-        self.nodes.id(StackNode { caller, frame }, || None)
-    }
-
-    /// The stack that ends at `node`. Says in `warnings` which of its modules could not be read.
-    pub fn used(&mut self, node: u32, warnings: &mut BTreeSet<Text>) -> Result<&UsedStack> {
-        let stack = match self.nodes.entries[node as usize].1.take() {
-            Some(stack) => stack,
-            None => Box::new(self.write_stack(node)?),
-        };
-        warnings.extend(stack.warnings.iter().cloned());
-        Ok(self.nodes.entries[node as usize].1.insert(stack))
-    }
-
-    fn write_stack(&mut self, leaf: u32) -> Result<UsedStack> {
-        let (mut frames, mut next) = (Vec::new(), Caller::Node(leaf));
-        let status = loop {
-            match next {
-                Caller::None(status) => break status,
-                Caller::Node(id) => {
-                    let StackNode { caller, frame } = self.nodes.entries[id as usize].0;
-                    frames.push(self.named_frame(frame)?);
-                    next = caller;
-                }
-            }
-        };
-        let id = self.stacks_written;
-        self.stacks_written += 1;
-        self.stack_table.push(StackRow {
-            stack_id: id,
-            functions: frames.iter().map(|frame| frame.function.clone()).collect(),
-            frame_ids: frames.iter().map(|frame| frame.id).collect(),
-            status: match status {
-                StackStatus::Complete => "complete".into(),
-                StackStatus::Truncated => "truncated".into(),
-                StackStatus::Broken => "broken".into(),
-            },
-        })?;
-        let warnings = frames.iter().filter_map(|frame| frame.warning.clone()).collect();
-        let NamedFrame { function, module, is_unnamed, .. } = frames.swap_remove(0);
-        Ok(UsedStack { id, status, function, module, leaf_is_unnamed: is_unnamed, warnings })
-    }
-
-    fn named_frame(&mut self, id: u32) -> Result<NamedFrame> {
-        let (Frame { module, offset }, named) = &mut self.frames.entries[id as usize];
-        if let Some(named) = named {
-            return Ok(named.clone());
+    pub fn number(&mut self, leaf: NodeId) -> u32 {
+        let number = &mut self.numbers[leaf.0 as usize];
+        if *number == UNUSED {
+            *number = (self.used.len() + self.fresh.len()) as u32;
+            self.fresh.push(leaf);
         }
-        let (described, module) = &self.modules.entries[*module as usize];
-        let (found, build_id) = match described {
-            Module::Opaque(name) => (Ok(Name::Function(name.clone())), None),
-            Module::Binary { content: Ok(content), build_id, .. } => {
-                (self.names.of(*content, *offset)?, build_id.as_deref())
-            }
-            Module::Binary { content: Err(reason), build_id, .. } => {
-                (Err(reason.clone()), build_id.as_deref())
-            }
-        };
-        let function: Text = match &found {
-            Ok(Name::Function(name)) => name.as_str().into(),
-            Ok(Name::Unnamed(start)) => format!("{module}+{:#x}", start.0).into(),
-            Err(_) => format!("{module}+{:#x}", offset.0).into(),
-        };
-        let frame = NamedFrame {
-            id: self.frames_written,
-            function: function.clone(),
-            module: module.clone(),
-            is_unnamed: !matches!(found, Ok(Name::Function(_))),
-            warning: found
-                .err()
-                .map(|reason| format!("no names for {module}, because {reason}").into()),
-        };
-        self.frames_written += 1;
-        self.frame_table.push(FrameRow {
-            frame_id: frame.id,
-            function,
-            module: module.clone(),
-            build_id: build_id.map(Text::from),
-            file_offset: offset.0 as i64,
-            ..FrameRow::default()
-        })?;
-        Ok(named.insert(frame).clone())
+        *number
     }
 
-    pub fn publish(self) -> Result<()> {
-        self.names.close()?;
-        self.frame_table.publish()?;
-        self.stack_table.publish()
+    /// From the leaf outwards, and last the root.
+    fn path(&self, leaf: NodeId) -> impl Iterator<Item = NodeId> {
+        std::iter::successors(Some(leaf), |node| {
+            (!is_root(*node)).then(|| self.nodes[node.0 as usize].0)
+        })
     }
+
+    fn frames_of(&self, leaf: NodeId) -> impl Iterator<Item = FrameId> {
+        self.path(leaf).filter(|node| !is_root(*node)).map(|node| self.nodes[node.0 as usize].1)
+    }
+
+    pub fn write_fresh(
+        &mut self,
+        frames: &mut Frames,
+        texts: &mut Texts,
+        progress: &Progress,
+    ) -> Result<()> {
+        let (fresh, mut seen) = (std::mem::take(&mut self.fresh), FxHashSet::default());
+        let all = fresh.iter().flat_map(|leaf| self.frames_of(*leaf));
+        let unnamed: Vec<_> =
+            all.filter(|id| frames.named(*id).is_none() && seen.insert(*id)).collect();
+        frames.name_all(&unnamed, texts, progress)?;
+
+        let mut rows = Vec::new();
+        for leaf in fresh {
+            let (mut runtimes, mut innermost) = (Runtimes::default(), None);
+            rows.clear();
+            for frame in self.frames_of(leaf).filter_map(|id| frames.named(id)) {
+                rows.extend(frames.rows_of(frame));
+                runtimes = runtimes | frame.runtimes;
+                innermost.get_or_insert((frame, rows.len() - 1));
+            }
+            let (frame, outer) = innermost.expect("a stack has at least one frame");
+            let (status, name) = STATUSES[self.path(leaf).last().map_or(0, |root| root.0 as usize)];
+            self.table.push(self.used.len() as u32, &rows, name, texts)?;
+            let leaf =
+                Leaf { function: rows[0].1, outer_function: rows[outer].1, module: frame.module };
+            self.used.push(UsedStack { leaf, status, leaf_is_unnamed: frame.is_unnamed, runtimes });
+        }
+        Ok(())
+    }
+
+    pub fn close(self, texts: &mut Texts) -> Result<StagedTable> {
+        self.table.close(texts)
+    }
+}
+
+fn is_root(node: NodeId) -> bool {
+    (node.0 as usize) < STATUSES.len()
 }

@@ -9,7 +9,6 @@ use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, bail, ensure};
 use fleetprof_results::manifest::Manifest;
-use fleetprof_shared::files::xdg_folder;
 use fleetprof_shared::names::{NodeName, RecordingId, host_name};
 use fleetprof_shared::ticket::{Role, Ticket};
 use tokio::time::{Duration, Instant, sleep};
@@ -42,8 +41,8 @@ impl Embedded {
         local_nodes: Option<u16>,
         share_terminal: bool,
     ) -> Result<Self> {
-        let cache = xdg_folder("XDG_CACHE_HOME", ".cache")
-            .and_then(|base| BinaryCache::open_folder(base.join("binaries")).ok());
+        let cache =
+            BinaryCache::user_folder().and_then(|folder| BinaryCache::open_folder(folder).ok());
         let cache = cache
             .map_or_else(|| BinaryCache::open_folder(runtime_folder()?.join(".binaries")), Ok)?;
         let store = Store::One(id.clone(), result.to_owned());

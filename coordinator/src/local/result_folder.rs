@@ -70,6 +70,8 @@ impl ClaimedFolder {
 impl Drop for ClaimedFolder {
     fn drop(&mut self) {
         if self.kept {
+            // It is empty if the raw log was discarded.
+            let _ = fs::remove_dir(raw_folder(&self.path));
             return;
         }
         // The command may have put files of its own here, so only ours are named.

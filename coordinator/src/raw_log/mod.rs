@@ -7,9 +7,7 @@
 mod reader;
 mod writer;
 
-use std::path::{Path, PathBuf};
-
-use fleetprof_results::layout::raw_folder;
+use fleetprof_results::layout::log_path;
 use fleetprof_shared::batch::BatchKey;
 use fleetprof_shared::clock::{FleetClock, Knot};
 use fleetprof_shared::messages::{Armed, CommandState, NodeFacts};
@@ -27,10 +25,6 @@ const MAGIC: &[u8] = b"fleetprof raw log 1\n";
 
 /// The length of a log that has no records.
 pub const EMPTY_LENGTH: u64 = MAGIC.len() as u64;
-
-fn log_path(result: &Path) -> PathBuf {
-    raw_folder(result).join("log")
-}
 
 /// The first record. Later records give a node by its place in `nodes`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -88,6 +82,8 @@ pub struct Outcome {
     pub trouble: Option<String>,
     /// Why the node could not be armed.
     pub refusal: Option<Problem>,
+    /// Says that nothing on the node has matched the target.
+    pub unmatched: Option<String>,
 }
 
 impl Outcome {
@@ -105,6 +101,7 @@ impl Outcome {
 #[cfg(test)]
 mod tests {
     use std::fs;
+    use std::path::Path;
 
     use super::*;
 
@@ -126,6 +123,7 @@ mod tests {
         let end = writer.sync().await.unwrap();
         assert_eq!(read_all(result.path()), (records.to_vec(), end));
 
+        writer.release().await;
         let bytes = fs::read(log_path(result.path())).unwrap();
         for cut in first_end..end {
             fs::write(log_path(result.path()), &bytes[..cut as usize]).unwrap();

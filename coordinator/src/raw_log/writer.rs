@@ -16,6 +16,7 @@ use super::{MAGIC, NodeRecord, Record, log_path};
 enum Command {
     Append(Record),
     Sync(oneshot::Sender<Result<u64, Problem>>),
+    Unlock(oneshot::Sender<()>),
 }
 
 pub struct LogWriter {
@@ -28,6 +29,7 @@ impl LogWriter {
         let create = || -> io::Result<File> {
             fs::create_dir_all(raw_folder(result))?;
             let mut file = File::create_new(log_path(result))?;
+            keep_finalize_out(&file);
             file.write_all(MAGIC)?;
             File::open(raw_folder(result))?.sync_all()?;
             Ok(file)
@@ -41,6 +43,7 @@ impl LogWriter {
     pub fn reopen(result: &Path, length: u64) -> Result<Self> {
         let path = log_path(result);
         let mut file = File::options().read(true).write(true).open(&path)?;
+        keep_finalize_out(&file);
         if file.metadata()?.len() > length {
             file.seek(SeekFrom::Start(length))?;
             io::copy(
@@ -81,10 +84,22 @@ impl LogWriter {
         }
     }
 
+    /// Lets `finalize` have the log. Call it once nothing more will be appended.
+    pub async fn release(&self) {
+        let (done, unlocked) = oneshot::channel();
+        let _ = self.commands.send(Command::Unlock(done));
+        let _ = unlocked.await;
+    }
+
     /// How much of the log is on disk, as it grows.
     pub fn synced_length(&self) -> Arc<AtomicU64> {
         self.synced.clone()
     }
+}
+
+/// Until the file is closed. Some network file systems have no locks, and must do without.
+fn keep_finalize_out(log: &File) {
+    let _ = log.lock();
 }
 
 fn write_loop(file: File, path: &Path, commands: &mpsc::Receiver<Command>, synced: &AtomicU64) {
@@ -99,6 +114,7 @@ fn write_loop(file: File, path: &Path, commands: &mpsc::Receiver<Command>, synce
                     length = length.and_then(|length| Ok(length + write(&mut file, &record)?))
                 }
                 Command::Sync(done) => waiting.push(done),
+                Command::Unlock(done) => drop((file.get_ref().unlock(), done.send(()))),
             }
         }
         length = length.and_then(|length| {

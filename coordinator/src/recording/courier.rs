@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use fleetprof_results::layout::logs_folder;
-use fleetprof_shared::batch::{BatchKey, Module, modules_of};
+use fleetprof_shared::batch::{BatchKey, Module, names_in};
 use fleetprof_shared::clock::FleetClock;
 use fleetprof_shared::messages::{AgentRequest, OUTPUT_STREAMS, Pull, Pulled};
 use fleetprof_shared::names::RecordingId;
@@ -79,16 +79,15 @@ impl Courier {
         // Binaries come before their batches are logged, so that finalization never waits for one.
         // A batch that cannot be read is logged all the same, and finalization reports it.
         let batches = pulled.batches.iter().filter(|_| keep);
-        for module in
-            batches.flat_map(|(_, bytes)| modules_of(bytes).unwrap_or_default()).collect::<Vec<_>>()
-        {
-            if let Module::Binary { content: Ok(content), path, .. } = module
-                && let Err(error) = self.cache.ensure(link, &self.id, content).await
-            {
-                if link.is_closed() {
-                    anyhow::bail!("{error:#}");
+        let modules: Vec<_> =
+            batches.flat_map(|(_, bytes)| names_in(bytes).unwrap_or_default().0).collect();
+        for module in modules {
+            let Module::Binary(binary) = module else { continue };
+            for (path, content) in binary.files().collect::<Vec<_>>() {
+                if let Err(error) = self.cache.ensure(link, &self.id, content).await {
+                    anyhow::ensure!(!link.is_closed(), "{error:#}");
+                    tracing::warn!(node = %link.hello.name, "cannot fetch {path:?} for its names: {error:#}");
                 }
-                tracing::warn!(node = %link.hello.name, "cannot fetch {path:?} for its names: {error:#}");
             }
         }
         Ok(pulled)

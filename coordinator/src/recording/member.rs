@@ -269,6 +269,7 @@ impl Member {
         self.output_is_stored = progress.command.is_over() && !pulled.more_output;
         self.outcome.command = progress.command;
         self.outcome.trouble = self.outcome.trouble.take().or(progress.trouble);
+        self.outcome.unmatched = progress.unmatched;
         let is_last = !self.outcome.all_stored && progress.drained && !pulled.more_batches;
         self.outcome.all_stored |= is_last;
         let knot_is_old = self

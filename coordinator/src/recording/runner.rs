@@ -1,7 +1,7 @@
 //! Runs a [`Recording`] against real clocks, links and disks.
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -20,7 +20,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::courier::Courier;
 use super::{Action, Call, Event, Recording, Reply};
 use crate::api::Overview;
-use crate::finalize::{BinaryCache, Finalizer};
+use crate::finalize::{BinaryCache, Finalizer, discard_raw, remove_folder};
 use crate::fleet::{Fleet, NodeLink, Presence};
 use crate::raw_log::{Header, LogReader, LogWriter, Record};
 
@@ -72,6 +72,7 @@ impl Runner {
             start_ns: None,
             end_ns: None,
             exit_status: None,
+            finalized: !header.plan.output.no_finalize,
         };
         manifest.write(&result)?;
         log.append(Record::Header(Box::new(header.clone())));
@@ -111,7 +112,12 @@ impl Runner {
                 links: vec![None; header.nodes.len()],
                 is_closed: false,
             }),
-            finalizer: Finalizer::start(result.clone(), cache.clone(), log.synced_length())?,
+            finalizer: Finalizer::start(
+                result.clone(),
+                cache.folder().to_owned(),
+                log.synced_length(),
+                manifest.finalized,
+            )?,
             courier: Courier { id: header.id, result, clock: header.clock, cache },
             log,
             manifest: manifest.into(),
@@ -160,6 +166,14 @@ impl Runner {
         if let Err(error) = self.save_manifest(true).await {
             tracing::warn!("{error:#}");
         }
+        self.finalizer.stop().await;
+        if self.look(|machine, _| machine.discards_raw_log()) {
+            let result = self.courier.result.clone();
+            if let Err(error) = blocking(move || discard_raw(&result)).await {
+                tracing::warn!("{error:#}");
+            }
+        }
+        self.log.release().await;
         self.has_returned.store(true, Ordering::Release);
         self.ticked.notify_waiters();
     }
@@ -174,7 +188,11 @@ impl Runner {
         self.wait_for(patience, has_news).await;
         self.look(|machine, now| {
             let overview = machine.overview(now);
-            Overview { exit_status: overview.exit_status.filter(|_| has_returned()), ..overview }
+            Overview {
+                exit_status: overview.exit_status.filter(|_| has_returned()),
+                finalization: machine.is_wrapping_up().then(|| self.finalizer.progress()),
+                ..overview
+            }
         })
     }
 
@@ -305,7 +323,9 @@ impl Runner {
             self.finalizer.stop().await;
             let result = self.courier.result.clone();
             blocking(move || {
-                [raw_folder(&result), logs_folder(&result)].iter().try_for_each(|data| remove(data))
+                [raw_folder(&result), logs_folder(&result)]
+                    .iter()
+                    .try_for_each(|data| remove_folder(data))
             })
             .await?;
         }
@@ -331,14 +351,5 @@ impl Runner {
             *saved = manifest;
         }
         Ok(())
-    }
-}
-
-fn remove(folder: &Path) -> Result<()> {
-    match std::fs::remove_dir_all(folder) {
-        Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
-            Err(anyhow::Error::new(error).context(format!("cannot delete {}", folder.display())))
-        }
-        _ => Ok(()),
     }
 }

@@ -35,7 +35,7 @@ impl Recording {
             let mut lines =
                 by_message(absent.iter().map(|member| (member.name.as_str(), absence(member))));
             if absent.len() < self.members.len() {
-                lines.push("nothing was launched, because of --require-all".into());
+                lines.push("nothing was launched or sampled, because of --require-all".into());
             }
             return self.fail(now, Problem::new(kind, lines.join("\n  ")));
         }
@@ -68,7 +68,10 @@ impl Recording {
             .map(|m| (m.name.as_str(), format!("{} (going on without it)", absence(m))));
         let differences = self.members.iter().flat_map(|member| {
             let warnings = member.armed.iter().flat_map(|armed| &armed.warnings);
-            warnings.map(|warning| (member.name.as_str(), warning.clone()))
+            let unmatched = member.armed.iter().flat_map(|armed| &armed.unmatched);
+            let waiting =
+                unmatched.map(|absence| format!("{absence} so far; it is sampled once it starts"));
+            warnings.cloned().chain(waiting).map(|warning| (member.name.as_str(), warning))
         });
         let mut warnings = by_message(left_out.chain(differences));
         if let When::At(asked) = self.plan.timing.start

@@ -35,6 +35,10 @@ impl Recording {
         }
     }
 
+    pub fn discards_raw_log(&self) -> bool {
+        self.plan.output.discard_raw && self.ending == Ending::Published && !self.is_stuck()
+    }
+
     /// Nothing more will happen, unless an absent node returns.
     pub fn is_settled(&self, now: FleetTime) -> bool {
         let end = self.end().unwrap_or(now);
@@ -48,6 +52,9 @@ impl Recording {
     pub fn exit_status(&self) -> u8 {
         if let Some(failure) = &self.failure {
             return failure.exit_status();
+        }
+        if !self.plan.target.is_launch() {
+            return 0;
         }
         let failure = |member: &Member| {
             let when = match (member.outcome.command, member.clock.last_knot()) {
@@ -86,6 +93,7 @@ impl Recording {
             lost_samples: self.members.iter().map(|member| member.lost_samples).sum(),
             commands_running: count(Member::is_running_command),
             upcoming: self.upcoming(now),
+            finalization: None,
             failure: self.failure.clone(),
             exit_status: self.is_settled(now).then(|| self.exit_status()),
         }
@@ -125,7 +133,8 @@ impl Recording {
                 .refusal
                 .as_ref()
                 .map(|problem| problem.message.clone())
-                .or(member.outcome.trouble.clone()),
+                .or(member.outcome.trouble.clone())
+                .or(member.outcome.unmatched.clone()),
             samples: member.samples,
             lost_samples: member.lost_samples,
             clock_error_ns: member

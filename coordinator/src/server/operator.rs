@@ -50,8 +50,10 @@ pub async fn handle(
             reply(out, blocking(move || forget(&coordinator, &name)).await).await
         }
         Request::Files(id) => reply(out, files(coordinator, id).await).await,
-        Request::File(id, path) => match blocking(move || coordinator.store.open_file(&id, &path))
-            .await
+        Request::File(id, path) => match blocking(move || {
+            coordinator.store.open_file(&id, &path, coordinator.cache.folder())
+        })
+        .await
         {
             Ok((file, length)) => {
                 reply(out, Ok(length)).await?;
@@ -99,6 +101,7 @@ async fn watch(
         lost_samples: 0,
         commands_running: 0,
         upcoming: Vec::new(),
+        finalization: None,
         exit_status: Some(manifest.exit_status.unwrap_or(if manifest.error.is_some() {
             OWN_FAILURE
         } else {

@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use fleetprof_results::ResultFolder;
-use fleetprof_results::layout::subfolders;
+use fleetprof_results::layout::{BINARIES, log_path, raw_folder, subfolders};
 use fleetprof_results::manifest::{MANIFEST, Manifest, State};
 use fleetprof_results::tables::NodeRow;
 use fleetprof_shared::names::RecordingId;
-use fleetprof_shared::plan::{Plan, Target};
+use fleetprof_shared::plan::Plan;
 use fleetprof_shared::problem::{Kind, Problem};
 
 use crate::api::{Listed, NodeStatus, ResultFile};
@@ -55,7 +55,10 @@ impl Store {
     /// A recording whose manifest cannot be read just now may still want them.
     pub fn wants_samples(&self, id: &RecordingId) -> bool {
         match self.find(id) {
-            Ok((_, manifest)) => !matches!(manifest.state, State::Failed | State::Cancelled),
+            Ok((result, manifest)) if manifest.state == State::Finished => {
+                log_path(&result).exists()
+            }
+            Ok((_, manifest)) => !manifest.state.is_over(),
             Err(problem) => problem.kind != Kind::Usage,
         }
     }
@@ -77,11 +80,16 @@ impl Store {
         all
     }
 
-    /// The file and its length. Only what [`files_of`] could list can be had.
-    pub fn open_file(&self, id: &RecordingId, path: &str) -> Result<(File, u64)> {
+    /// The file and its length. Only what [`files_of`] could list can be had, and for an archive,
+    /// binaries from the cache.
+    pub fn open_file(&self, id: &RecordingId, path: &str, cache: &Path) -> Result<(File, u64)> {
         ensure!(ResultFile::is_part_of_result(path), "{path:?} is not part of a result");
-        let file = File::open(self.find(id)?.0.join(path))
-            .with_context(|| format!("cannot open {path} of {id}"))?;
+        let cached = |error| match path.split_once('/') {
+            Some((BINARIES, digest)) => File::open(cache.join(digest)),
+            _ => Err(error),
+        };
+        let file = File::open(self.find(id)?.0.join(path)).or_else(cached);
+        let file = file.with_context(|| format!("cannot open {path} of {id}"))?;
         let length = file.metadata()?.len();
         Ok((file, length))
     }
@@ -99,7 +107,10 @@ impl ResultFile {
 /// The manifest comes last, so that a copy says it is finished only once it is.
 pub fn files_of(result: &Path) -> Result<Vec<ResultFile>> {
     let mut paths = Vec::new();
-    for folder in subfolders() {
+    // The coordinator keeps a raw log that is to be discarded for as long as commands run.
+    let plan = serde_json::from_value::<Plan>(Manifest::read(result)?.plan);
+    let unwanted = plan.is_ok_and(|plan| plan.output.discard_raw).then(|| raw_folder(result));
+    for folder in subfolders().filter(|folder| Some(result.join(folder)) != unwanted) {
         for entry in fs::read_dir(result.join(folder)).into_iter().flatten() {
             paths.push(format!("{folder}/{}", entry?.file_name().display()));
         }
@@ -113,11 +124,9 @@ pub fn files_of(result: &Path) -> Result<Vec<ResultFile>> {
 }
 
 pub fn listed(result: &Path, manifest: Manifest) -> Listed {
-    let command = serde_json::from_value(manifest.plan).ok().and_then(|plan: Plan| {
-        let Target::Launch { command, .. } = plan.target;
-        let words: Vec<_> = command.iter().map(|word| word.0.to_string_lossy()).collect();
-        shlex::try_join(words.iter().map(AsRef::as_ref)).ok()
-    });
+    let command = serde_json::from_value(manifest.plan)
+        .ok()
+        .and_then(|plan: Plan| shlex::try_join(plan.target.words().iter().map(AsRef::as_ref)).ok());
     Listed {
         recording: manifest.recording,
         state: manifest.state,
@@ -133,11 +142,14 @@ pub fn listed(result: &Path, manifest: Manifest) -> Listed {
 pub fn require_finished(manifest: &Manifest) -> Result<(), Problem> {
     let outcome = match (manifest.state, &manifest.error) {
         (State::Finished, _) => return Ok(()),
-        (State::Cancelled, _) => "was cancelled".to_owned(),
-        (_, Some(error)) => format!("failed ({error})"),
-        (state, None) => format!("was left {state}"),
+        (State::Cancelled, _) => "was cancelled, so it".to_owned(),
+        (_, Some(error)) if manifest.start_ns.is_some() => format!(
+            "failed ({error}); `fleetprof finalize` makes tables of what its raw log has, and until then it"
+        ),
+        (_, Some(error)) => format!("failed ({error}), so it"),
+        (state, None) => format!("was left {state}, so it"),
     };
-    Err(Problem::usage(format!("recording {} {outcome}, so it has no result", manifest.recording)))
+    Err(Problem::usage(format!("recording {} {outcome} has no result", manifest.recording)))
 }
 
 pub fn stored_statuses(result: &Path, manifest: &Manifest) -> Result<Vec<NodeStatus>> {

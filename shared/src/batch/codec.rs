@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Batch, Module, Sample};
+use super::{Batch, LateName, Module, Sample};
 use crate::time::NodeTime;
 use crate::wire;
 
@@ -31,6 +31,7 @@ enum Section {
     SampleEvent,
     SampleWeight,
     SampleStack,
+    LateNames,
 }
 
 struct Sections(Vec<(Section, Vec<u8>)>);
@@ -66,9 +67,10 @@ pub fn verify(bytes: &[u8]) -> Result<&[u8]> {
     Ok(body)
 }
 
-/// The modules that a batch introduces, without decoding the rest.
-pub fn modules_of(bytes: &[u8]) -> Result<Vec<Module>> {
-    Sections::open(bytes)?.get(Section::Modules)
+/// What a batch says about names, without decoding the rest.
+pub fn names_in(bytes: &[u8]) -> Result<(Vec<Module>, Vec<LateName>)> {
+    let sections = Sections::open(bytes)?;
+    Ok((sections.get(Section::Modules)?, sections.get(Section::LateNames)?))
 }
 
 /// The last time on each CPU, in microseconds. A busy CPU's steps are nearly constant.
@@ -105,6 +107,7 @@ impl Batch {
         sections.put(Section::SampleEvent, &self.column(|sample| sample.event))?;
         sections.put(Section::SampleWeight, &self.column(|sample| sample.weight))?;
         sections.put(Section::SampleStack, &self.column(|sample| sample.stack))?;
+        sections.put(Section::LateNames, &self.late_names)?;
         let body = wire::encode(&sections.0);
         Ok([&crc32fast::hash(&body).to_le_bytes()[..], &body].concat())
     }
@@ -145,6 +148,7 @@ impl Batch {
             stacks: sections.get(Section::Stacks)?,
             threads: sections.get(Section::Threads)?,
             samples: (0..steps.len()).map(sample).collect(),
+            late_names: sections.get(Section::LateNames)?,
         })
     }
 }
@@ -167,6 +171,7 @@ mod tests {
                 tid: Tid(-1),
                 process: Some("é".into()),
                 name: None,
+                container: None,
             }],
             ..Batch::default()
         };

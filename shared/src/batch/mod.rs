@@ -10,10 +10,11 @@ mod codec;
 
 use serde::{Deserialize, Serialize};
 
-pub use codec::{TIME_ROUNDING, modules_of, verify};
+pub use codec::{TIME_ROUNDING, names_in, verify};
 
 use crate::digest::Digest;
-use crate::time::{NodeTime, Span};
+use crate::elf::Identity;
+use crate::time::{NodeTime, Span, push_merged};
 
 /// With the recording and the node, names a batch. Batches are sealed in the order of their keys.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -34,6 +35,7 @@ pub struct Batch {
     pub stacks: Vec<StackNode>,
     pub threads: Vec<Thread>,
     pub samples: Vec<Sample>,
+    pub late_names: Vec<LateName>,
 }
 
 /// What happened on the node since the previous batch, besides samples.
@@ -45,6 +47,47 @@ pub struct Account {
     pub covered: Vec<Span<NodeTime>>,
     pub losses: Vec<(Loss, u64)>,
     pub agent_cpu_ns: u64,
+    /// The samples of [`Loss::Ring`] again, by CPU.
+    pub ring_losses: Vec<(u16, u64)>,
+    /// The nanoseconds of CPU time that the kernel counted for the target, in spans of `covered`.
+    pub counted_cpu: Vec<(Span<NodeTime>, u64)>,
+    /// Threads that exited. Each may have taken up to a period of unsampled time with it.
+    pub exits: u64,
+    /// How many truncated stacks would have been whole with each of [`STACK_SIZES`], but no less.
+    pub cured_by_size: [u64; STACK_SIZES.len()],
+    pub warnings: Vec<String>,
+}
+
+/// The values of `--stack-size` that may be suggested.
+pub const STACK_SIZES: [u32; 6] = [8 << 10, 16 << 10, 24 << 10, 32 << 10, 48 << 10, 64 << 10];
+
+impl Account {
+    /// Takes in the account that follows this one.
+    pub fn absorb(&mut self, next: Self) {
+        self.until = self.until.max(next.until);
+        next.covered.into_iter().for_each(|span| push_merged(&mut self.covered, span));
+        next.losses.into_iter().for_each(|(loss, count)| tally(&mut self.losses, loss, count));
+        self.agent_cpu_ns += next.agent_cpu_ns;
+        for (cpu, count) in next.ring_losses {
+            tally(&mut self.ring_losses, cpu, count);
+        }
+        self.counted_cpu.extend(next.counted_cpu);
+        self.exits += next.exits;
+        self.cured_by_size.iter_mut().zip(next.cured_by_size).for_each(|(sum, more)| *sum += more);
+        self.warnings.extend(next.warnings);
+    }
+
+    pub fn lose(&mut self, loss: Loss, count: u64) {
+        tally(&mut self.losses, loss, count);
+    }
+}
+
+fn tally<K: PartialEq>(totals: &mut Vec<(K, u64)>, key: K, count: u64) {
+    match totals.iter_mut().find(|(known, _)| *known == key) {
+        Some((_, total)) => *total += count,
+        None if count > 0 => totals.push((key, count)),
+        None => {}
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -69,15 +112,58 @@ impl Loss {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Module {
-    Binary {
-        /// Only for people to read. A path is never a key.
-        path: String,
-        build_id: Option<String>,
-        /// What to pull for names, or why there is nothing to pull.
-        content: Result<Content, String>,
-    },
-    /// The kernel, anonymous memory, or no known mapping. All its frames are one frame.
+    Binary(Box<Binary>),
+    /// Code of which nothing more is known. All its frames are one frame.
     Opaque(String),
+    /// A function of the kernel or of a JIT, which only the node can name. Offsets are within it.
+    Function {
+        module: String,
+        name: String,
+    },
+    /// One process's generated code that has no name yet. Offsets are addresses, and a later
+    /// batch of the same incarnation may name them.
+    Generated(GeneratedCode),
+}
+
+pub const KERNEL_MODULE: &str = "[kernel]";
+pub const JIT_MODULE: &str = "[jit]";
+pub const ANONYMOUS_MODULE: &str = "[anonymous]";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct GeneratedCode(pub u32);
+
+/// A JVM writes its perf map only when asked to, or as it exits.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LateName {
+    pub code: GeneratedCode,
+    pub address: u64,
+    pub function_start: u64,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Binary {
+    /// Only for people to read. A path is never a key.
+    pub path: String,
+    pub identity: Identity,
+    /// What to pull for names, or why there is nothing to pull.
+    pub content: Result<Content, String>,
+    /// The debug files that the node has for it, each with its path.
+    pub debug_files: Vec<(String, Content)>,
+    /// About debug files that were found and rejected.
+    pub warnings: Vec<String>,
+}
+
+impl Binary {
+    pub fn file_name(&self) -> &str {
+        self.path.rsplit('/').next().unwrap_or_default()
+    }
+
+    /// Everything that there is to pull.
+    pub fn files(&self) -> impl Iterator<Item = (&str, Content)> {
+        let own = self.content.iter().map(|content| (self.path.as_str(), *content));
+        own.chain(self.debug_files.iter().map(|(path, content)| (path.as_str(), *content)))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -118,21 +204,28 @@ pub enum StackStatus {
     Truncated,
     /// It stops at code that could not be unwound.
     Broken,
+    /// It follows frame pointers alone, which skip the caller of any function that keeps none.
+    Doubtful,
+    /// No callers were asked for.
+    LeafOnly,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
 pub struct Pid(pub i32);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Tid(pub i32);
 
-/// A thread under one pair of names. Renaming either makes a new entry.
+/// A thread under one set of names. A change to any makes a new entry.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Thread {
     pub pid: Pid,
     pub tid: Tid,
     pub process: Option<String>,
     pub name: Option<String>,
+    pub container: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,13 +1,16 @@
 //! What the system tests and the benchmark share.
 
 pub mod alignment;
+pub mod cgroup;
 pub mod fleet;
 pub mod process;
+pub mod real_programs;
 pub mod relay;
 pub mod results;
 pub mod sandbox;
 
 use std::io::Write;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -31,17 +34,30 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     wait_for(what, || holds().then_some(()));
 }
 
+/// Where `tests/setup` puts what is not a Debian package. Scripts have it as `$TOOLS`.
+pub fn tools() -> PathBuf {
+    Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("tools")
+}
+
+#[track_caller]
+pub fn is_root() -> bool {
+    machine_has("root, with the right to mount", "test $(id -u) = 0 && unshare --mount true")
+}
+
 /// Whether a shell command succeeds. If not, the test is skipped aloud, or in CI fails.
 #[track_caller]
 pub fn machine_has(what: &str, probe: &str) -> bool {
-    let works =
-        Command::new("sh").args(["-c", probe]).output().is_ok_and(|output| output.status.success());
+    let works = Command::new("sh")
+        .args(["-c", probe])
+        .env("TOOLS", tools())
+        .output()
+        .is_ok_and(|output| output.status.success());
     if !works {
         assert!(std::env::var_os("CI").is_none(), "CI must have {what}, but `{probe}` failed");
         // Not `eprintln`, which the test harness would swallow.
         let test = std::thread::current().name().unwrap_or_default().to_owned();
         std::io::stderr()
-            .write_all(format!("SKIPPED {test}: it needs {what}\n").as_bytes())
+            .write_all(format!("SKIPPED {test}: it needs {what}; see tests/setup\n").as_bytes())
             .unwrap();
     }
     works

@@ -33,6 +33,10 @@ impl Running {
         Self { child, description: format!("{:?}", command.get_args().collect::<Vec<_>>()), output }
     }
 
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }

@@ -1,12 +1,15 @@
 //! A result's tables, checked on reading for what must hold of every result.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
 use fleetprof_results::ResultFolder;
 use fleetprof_results::tables::{
     FrameRow, NodeRow, RecordingRow, RegionRow, SampleRow, StackRow, WindowRow,
 };
+
+/// The least that 0.1 s of CPU time gives, even on a busy machine.
+const MANY: usize = 40;
 
 #[derive(Debug, PartialEq)]
 pub struct Tables {
@@ -71,6 +74,7 @@ impl Tables {
         for sample in &self.samples {
             let leaf = &self.frames[&self.stacks[&sample.stack_id].frame_ids[0]];
             assert_eq!((&leaf.function, &leaf.module), (&sample.function, &sample.module));
+            assert_eq!(self.calls(sample)[0], &*sample.outer_function);
         }
         for stack in self.stacks.values() {
             assert!(
@@ -108,6 +112,50 @@ impl Tables {
 
     pub fn callers(&self, sample: &SampleRow) -> Vec<&str> {
         self.stacks[&sample.stack_id].functions.iter().map(|name| &**name).collect()
+    }
+
+    /// Without inlined calls, so that it is the same with and without debug info.
+    pub fn calls(&self, sample: &SampleRow) -> Vec<&str> {
+        let frames = self.frames_of(sample).filter(|frame| !frame.inlined);
+        frames.map(|frame| &*frame.function).collect()
+    }
+
+    pub fn frames_of(&self, sample: &SampleRow) -> impl Iterator<Item = &FrameRow> + use<'_> {
+        self.stacks[&sample.stack_id].frame_ids.iter().map(|id| &self.frames[id])
+    }
+
+    /// The samples that fell in this function itself.
+    pub fn within(&self, function: &str) -> Vec<&SampleRow> {
+        self.samples.iter().filter(|sample| &*sample.outer_function == function).collect()
+    }
+
+    /// Checks that there are many samples in the first of `calls`, each with that status and with
+    /// the rest of `calls` as its next callers. Returns them.
+    #[track_caller]
+    pub fn expect(&self, calls: &[&str], status: &str) -> Vec<&SampleRow> {
+        let samples = self.within(calls[0]);
+        let hottest =
+            || self.samples.iter().map(|sample| &sample.outer_function).collect::<BTreeSet<_>>();
+        assert!(
+            samples.len() >= MANY,
+            "{} samples in {}, among {:?}",
+            samples.len(),
+            calls[0],
+            hottest()
+        );
+        for sample in &samples {
+            let found = self.calls(sample);
+            assert!(
+                found.starts_with(calls) && self.status(sample) == status,
+                "{} {found:?}",
+                self.status(sample)
+            );
+        }
+        samples
+    }
+
+    pub fn warnings(&self) -> Vec<&str> {
+        self.nodes.iter().flat_map(|node| &node.warnings).map(|warning| &**warning).collect()
     }
 
     pub fn status(&self, sample: &SampleRow) -> &str {

@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use super::process::{Finished, Running, column};
 use super::results::Tables;
-use super::wait_until;
+use super::{tools, wait_until};
 
 pub const FLEETPROF: &str = env!("CARGO_BIN_EXE_fleetprof");
 
@@ -87,14 +87,52 @@ impl Sandbox {
         self.start(arguments).finish()
     }
 
-    /// A shell script, in which `fleetprof` is the binary under test.
+    /// A shell script, in which `fleetprof` is the binary under test, `$SRC` is `tests/programs`, and
+    /// `$CC` builds without frame pointers.
     pub fn shell(&self, script: &str) -> Running {
         let path = format!(
             "{}:{}",
             Path::new(FLEETPROF).parent().unwrap().display(),
             std::env::var("PATH").unwrap()
         );
-        Running::start(self.command("sh").args(["-c", script]).env("PATH", path))
+        let mut shell = self.command("sh");
+        shell.args(["-c", script]).env("PATH", path).env("TOOLS", tools());
+        shell
+            .env("SRC", project().join("tests/programs"))
+            .env("CC", "cc -O2 -fomit-frame-pointer -pthread");
+        Running::start(&mut shell)
+    }
+
+    /// Runs a script, all of which must succeed.
+    #[track_caller]
+    pub fn script(&self, script: &str) -> Finished {
+        self.shell(&format!("set -e; {script}")).finish().exits(0)
+    }
+
+    /// Starts a program through the shell, and returns once a process named `name` has its pid.
+    #[track_caller]
+    pub fn start_target(&self, command: &str, name: &str) -> Running {
+        let target = self.shell(&format!("exec {command}"));
+        let read =
+            |file| fs::read_to_string(format!("/proc/{}/{file}", target.pid())).unwrap_or_default();
+        // Once it has used CPU time it is past the loader.
+        let has_spun =
+            || read("stat").split(' ').nth(13).is_some_and(|ticks| ticks.parse() != Ok(0));
+        wait_until(&format!("{name} to run"), || read("comm").trim_end() == name && has_spun());
+        target
+    }
+
+    /// Records a target that is running already, into `out`, until it has samples.
+    #[track_caller]
+    pub fn sample(&self, record: &str) -> Finished {
+        let mut record = self.shell(&format!("rm -rf out; exec {record} -o out"));
+        wait_until("the recording to begin", || {
+            record.stderr().contains("  end  ") || record.has_exited()
+        });
+        assert!(!record.has_exited(), "{}", record.stderr());
+        self.wait_for_samples("out");
+        self.run("stop out").exits(0);
+        record.finish().exits(0)
     }
 
     #[track_caller]

@@ -1,5 +1,6 @@
 //! The hot functions on each node, and how far each node's data can be trusted.
 
+mod notes;
 mod text;
 
 use std::cmp::Reverse;
@@ -10,6 +11,8 @@ use arrow_array::cast::AsArray;
 use arrow_array::types::Int64Type;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
+
+pub use notes::{UnnamedModule, is_unnamed};
 
 use crate::tables::{NodeRow, RecordingRow, RegionRow, SampleRow, WindowRow};
 use crate::{ResultFolder, Text, render};
@@ -26,6 +29,17 @@ pub struct Report {
     pub functions: Vec<HotFunction>,
     pub nodes: Vec<NodeReport>,
     pub marks: Vec<Mark>,
+    pub unnamed_modules: Vec<UnnamedModule>,
+    #[serde(skip)]
+    can_be_finalized: bool,
+}
+
+/// Which function the time of inlined code goes to.
+#[derive(Clone, Copy)]
+pub enum Inlined {
+    /// The one that it was inlined into. So perf has it, and it is the same without debug info.
+    ToOuter,
+    ToItself,
 }
 
 #[derive(Debug, Serialize)]
@@ -67,10 +81,10 @@ pub struct Mark {
 }
 
 impl Report {
-    pub fn of(result: &ResultFolder) -> Result<Self> {
+    pub fn of(result: &ResultFolder, inlined: Inlined) -> Result<Self> {
         let recording =
             result.rows::<RecordingRow>()?.pop().context("the recordings table is empty")?;
-        let mut functions = hot_functions(result)?;
+        let mut functions = hot_functions(result, inlined)?;
         let mut node_totals = FxHashMap::<Text, i64>::default();
         for (node, cost) in functions.iter().flat_map(|function| &function.nodes) {
             *node_totals.entry(node.clone()).or_default() += cost.cpu_ns;
@@ -104,6 +118,8 @@ impl Report {
             start_ns: recording.start_ns,
             end_ns: recording.end_ns,
             event: EVENT,
+            unnamed_modules: notes::unnamed_modules(&functions, result)?,
+            can_be_finalized: result.has_raw_log(),
             functions,
             nodes: result.rows()?.into_iter().map(node_report).collect(),
             marks: marks.map(|mark| Mark { name: mark.name, time_ns: mark.start_ns }).collect(),
@@ -113,12 +129,8 @@ impl Report {
     /// What the result lacks, for when the whole report is not wanted.
     pub fn shortfalls(result: &ResultFolder) -> Result<Vec<String>> {
         let nodes = result.rows::<NodeRow>()?;
-        let notes = nodes.iter().flat_map(|row| {
-            let lost = (row.lost_samples > 0)
-                .then(|| format!("lost {}", render::counted(row.lost_samples, "sample")));
-            let reason = row.reason.as_ref().map(|reason| format!("{}: {reason}", row.status));
-            reason.into_iter().chain(lost).map(|note| (&*row.node, note))
-        });
+        let notes =
+            nodes.iter().flat_map(|row| notes::shortfalls(row).map(|note| (&*row.node, note)));
         Ok(render::by_message(notes))
     }
 
@@ -157,14 +169,18 @@ impl Numbering {
     }
 }
 
-fn hot_functions(result: &ResultFolder) -> Result<Vec<HotFunction>> {
+fn hot_functions(result: &ResultFolder, inlined: Inlined) -> Result<Vec<HotFunction>> {
+    let function = match inlined {
+        Inlined::ToOuter => "outer_function",
+        Inlined::ToItself => "function",
+    };
     let mut numbering = Numbering::default();
     let mut costs = FxHashMap::<[usize; 3], Cost>::default();
-    result.scan::<SampleRow>(&["node", "event", "weight", "function", "module"], |batch| {
+    result.scan::<SampleRow>(&["node", "event", "weight", function, "module"], |batch| {
         let text = |name| batch.column_by_name(name)?.as_string_opt::<i32>();
         let columns = || {
             let weights = batch.column_by_name("weight")?.as_primitive_opt::<Int64Type>()?;
-            Some(([text("function")?, text("module")?, text("node")?], text("event")?, weights))
+            Some(([text(function)?, text("module")?, text("node")?], text("event")?, weights))
         };
         let (keys, events, weights) =
             columns().context("its columns are not those of a samples table")?;

@@ -1,6 +1,6 @@
 //! A report as tables for a terminal.
 
-use super::{HotFunction, NodeReport, Report};
+use super::{HotFunction, NodeReport, Report, notes};
 use crate::render::{abridged, by_message, counted, duration, grouped, printable, table};
 
 /// A wider fleet goes on in further tables.
@@ -20,9 +20,6 @@ struct Layout {
     has_modules: bool,
 }
 
-/// A smaller share of incomplete stacks or unnamed samples is shown, but earns no note.
-const NOTABLE_SHARE: f64 = 0.05;
-
 impl Report {
     pub fn to_text(&self, top: usize, width: Option<usize>) -> String {
         let samples: i64 = self.nodes.iter().map(|node| node.row.samples).sum();
@@ -35,11 +32,9 @@ impl Report {
         )];
         if self.functions.is_empty() {
             parts.push(match self.nodes.iter().all(|node| node.windows.is_empty()) {
-                true => {
-                    "No samples: the recording ended before any node had a window open.\n".into()
-                }
+                true => "No samples: no node had a window open on the target.\n".into(),
                 false => {
-                    "No samples: the command used next to no CPU time inside the windows.\n".into()
+                    "No samples: the target used next to no CPU time inside the windows.\n".into()
                 }
             });
         } else {
@@ -53,11 +48,19 @@ impl Report {
                 .map(|mark| vec![mark.name.to_string(), self.since_start(mark.time_ns) + "s"]);
             parts.push(table(&["mark", ">at"], rows));
         }
-        let notes = self
-            .nodes
+        let rows: Vec<_> = self.nodes.iter().map(|node| &node.row).collect();
+        let notes = rows
             .iter()
-            .flat_map(|node| notes_on(node).into_iter().map(|note| (&*node.row.node, note)));
-        parts.push(by_message(notes).iter().map(|line| format!("note: {line}\n")).collect());
+            .flat_map(|row| notes::on_node(row).into_iter().map(|note| (&*row.node, note)));
+        let notes = notes.chain(notes::on_stacks(&rows));
+        let on_symbols = notes::on_symbols(&self.unnamed_modules, self.can_be_finalized);
+        parts.push(
+            by_message(notes)
+                .iter()
+                .chain(&on_symbols)
+                .map(|line| format!("note: {line}\n"))
+                .collect(),
+        );
         parts.retain(|part| !part.is_empty());
         parts.join("\n")
     }
@@ -91,11 +94,7 @@ impl Report {
                 let costs = group.iter().filter_map(|hot| hot.nodes.get(&node.row.node));
                 match costs.map(|cost| cost.cpu_ns).sum() {
                     0 => "-".to_owned(),
-                    cpu_ns => format!(
-                        "{:.2}s {:>3.0}%",
-                        cpu_ns as f64 / 1e9,
-                        percent(cpu_ns, node.cpu_ns)
-                    ),
+                    cpu_ns => format!("{} {:>3.0}%", seconds(cpu_ns), percent(cpu_ns, node.cpu_ns)),
                 }
             });
             leading(name, module, format!("{:.1}%", share * 100.0)).chain(cells).collect()
@@ -129,7 +128,8 @@ impl Report {
             let spans = windows.iter().map(|w| {
                 format!("{}..{}s", self.since_start(w.start_ns), self.since_start(w.end_ns))
             });
-            let whole = row.samples - row.truncated_samples - row.broken_samples;
+            let whole =
+                row.samples - row.truncated_samples - row.broken_samples - row.doubtful_samples;
             let cells = [
                 Some(row.node.to_string()),
                 Some(row.status.to_string()),
@@ -137,8 +137,10 @@ impl Report {
                 row.clock_error_ns.map(|bound| format!("±{}", duration(bound))),
                 Some(grouped(row.samples)),
                 Some(grouped(row.lost_samples)),
+                Some(seconds(row.sampled_cpu_ns)),
+                row.counted_cpu_ns.map(seconds),
                 // Rounded down, so that 100% means all.
-                (row.samples > 0)
+                (row.samples > 0 && &*row.stacks == "dwarf")
                     .then(|| format!("{:.1}%", (whole * 1000 / row.samples) as f64 / 10.0)),
                 row.exit_code.map(|code| code.to_string()),
             ];
@@ -152,6 +154,8 @@ impl Report {
                 ">clock bound",
                 ">samples",
                 ">lost",
+                ">sampled",
+                ">counted",
                 ">whole stacks",
                 ">exit",
             ],
@@ -162,6 +166,10 @@ impl Report {
     fn since_start(&self, time_ns: i64) -> String {
         format!("{:.3}", (time_ns - self.start_ns) as f64 / 1e9)
     }
+}
+
+fn seconds(ns: i64) -> String {
+    format!("{:.2}s", ns as f64 / 1e9)
 }
 
 fn percent(part: i64, whole: i64) -> f64 {
@@ -177,35 +185,4 @@ fn shortened(name: &str, longest: usize) -> String {
     let (head, tail) =
         (&characters[..longest / 2 - 1], &characters[characters.len() - longest / 2..]);
     head.iter().chain(&['…']).chain(tail).collect()
-}
-
-fn notes_on(NodeReport { row, .. }: &NodeReport) -> Vec<String> {
-    let notable = |count: i64| count >= 10 && count as f64 > row.samples as f64 * NOTABLE_SHARE;
-    let conditional = [
-        (
-            row.kernel_visible == Some(false),
-            "kernel time is not included; to see it, set kernel.perf_event_paranoid to 1 or run as root",
-        ),
-        (row.lost_samples > 0, "samples were lost; lower --frequency or --stack-size"),
-        (
-            row.lost_sideband > 0,
-            "records of mappings and forks were lost, so some names may be missing or wrong",
-        ),
-        (row.throttles > 0, "the kernel throttled sampling, so times read low; lower --frequency"),
-        (
-            notable(row.truncated_samples),
-            "many stacks are deeper than the part copied; raise --stack-size",
-        ),
-        (notable(row.broken_samples), "many stacks end early, in code that has no unwind tables"),
-        (
-            notable(row.unnamed_samples),
-            "many samples are in code without symbols, shown as MODULE+0xOFFSET",
-        ),
-    ];
-    let stated = row.reason.iter().chain(&row.warnings).map(|text| text.to_string());
-    stated
-        .chain(
-            conditional.iter().filter(|(applies, _)| *applies).map(|(_, note)| (*note).to_owned()),
-        )
-        .collect()
 }

@@ -1,0 +1,45 @@
+//! Reads the CPU time that the kernel counts for the target, to set beside the sampled time.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use fleetprof_shared::clock::node_now;
+use fleetprof_shared::threads::lock;
+use fleetprof_shared::time::{NodeTime, Span};
+
+use crate::perf::Sources;
+
+/// A reading that straddles a window's edge is shared out by time, so they are kept short.
+const READ_EVERY: Duration = Duration::from_millis(150);
+
+/// With thousands of events a reading is slow, and then they are spaced to cost this little.
+const REST_PER_COST: u32 = 200;
+
+#[derive(Default)]
+pub struct CountedTime {
+    total: u64,
+    read_at: NodeTime,
+    due: NodeTime,
+    pub readings: Vec<(Span<NodeTime>, u64)>,
+}
+
+impl CountedTime {
+    pub fn is_due(&self) -> bool {
+        node_now() >= self.due
+    }
+
+    /// What is counted from now on belongs to a new span.
+    pub fn begin(&mut self, sources: &Mutex<Sources>) {
+        self.read(sources);
+        self.readings.pop();
+    }
+
+    pub fn read(&mut self, sources: &Mutex<Sources>) {
+        let cpu_before = crate::machine::thread_cpu_ns();
+        let (total, now) = (lock(sources).totals().count, node_now());
+        self.readings.push((Span::new(self.read_at, now), total.saturating_sub(self.total)));
+        let cost = Duration::from_nanos(crate::machine::thread_cpu_ns() - cpu_before);
+        (self.total, self.read_at, self.due) =
+            (total, now, now + READ_EVERY.max(cost * REST_PER_COST));
+    }
+}

@@ -1,0 +1,149 @@
+//! Finds a binary's debug files where gdb would, starting from the path that it was run by.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use fleetprof_shared::elf::{Elf, SYSTEM_DEBUG_FOLDER, build_id_path, ignored_debug_file};
+use gimli::{Dwarf, Reader};
+
+use super::held_file::HeldFile;
+use super::root::{Root, look_at, reopen_for_reading};
+
+/// Each is held open and pulled. A larger program is better served by a `.dwp` or `--search-dir`.
+const MOST_SPLIT_FILES: usize = 500;
+
+/// What is left of split debug info is small, so a larger section is not read to look for it.
+const LARGEST_SKELETON: u64 = 16 << 20;
+
+#[derive(Default)]
+pub struct DebugFiles {
+    pub found: Vec<(PathBuf, HeldFile)>,
+    pub warnings: Vec<String>,
+    /// The first found holds the debug info that was stripped from the binary.
+    has_separate: bool,
+}
+
+impl DebugFiles {
+    pub fn find(binary: &Elf, path: &Path, root: Option<&Root>) -> Self {
+        let mut search = Search { path, root, files: Self::default() };
+        let separate = match binary.section(".debug_info") {
+            Some(_) => None,
+            None => search.first(separate_paths(binary, path), |elf| binary.identity.accept(elf)),
+        };
+        search.files.has_separate = separate.is_some();
+        let (debug_path, debug) = separate.unwrap_or_else(|| (path.to_owned(), binary.clone()));
+        if let Some((named, build_id)) = debug.supplement() {
+            let paths = [Some(debug_path.with_file_name(named)), system_path(&build_id)];
+            search.first(paths.into_iter().flatten().collect(), |elf| {
+                ensure!(
+                    elf.identity.build_id.as_ref() == Some(&build_id),
+                    "it is from another build"
+                );
+                Ok(())
+            });
+        }
+        search.split_files(&debug, &debug_path);
+        search.files
+    }
+
+    pub fn separate(&self) -> Option<&Elf> {
+        self.found.first().filter(|_| self.has_separate).map(|(_, held)| &held.elf)
+    }
+}
+
+fn system_path(build_id: &str) -> Option<PathBuf> {
+    build_id_path(SYSTEM_DEBUG_FOLDER.as_ref(), build_id)
+}
+
+fn separate_paths(binary: &Elf, path: &Path) -> Vec<PathBuf> {
+    let mut paths = Vec::from_iter(binary.identity.build_id.as_deref().and_then(system_path));
+    if let Some((link, folder)) = binary.identity.debug_link.as_ref().zip(path.parent()) {
+        let mirrored =
+            Path::new(SYSTEM_DEBUG_FOLDER).join(folder.strip_prefix("/").unwrap_or(folder));
+        let folders = [folder.to_owned(), folder.join(".debug"), mirrored];
+        paths.extend(folders.map(|folder| folder.join(&link.file_name)));
+    }
+    paths.retain(|candidate| candidate != path);
+    paths
+}
+
+struct Search<'a> {
+    path: &'a Path,
+    root: Option<&'a Root>,
+    files: DebugFiles,
+}
+
+impl Search<'_> {
+    /// Keeps the first that passes, in the process's view or in ours. Only if none does is it
+    /// worth a warning that one was rejected.
+    fn first(
+        &mut self,
+        paths: Vec<PathBuf>,
+        check: impl Fn(&Elf) -> Result<()>,
+    ) -> Option<(PathBuf, Elf)> {
+        let mut warning = None;
+        for path in paths {
+            for handle in [self.root.and_then(|root| root.look_at(&path)), look_at(&path)] {
+                let Some(handle) = handle else { continue };
+                let held = reopen_for_reading(&handle).map_err(Into::into).and_then(HeldFile::hold);
+                match held.and_then(|held| check(&held.elf).map(|()| held)) {
+                    Ok(held) => {
+                        let elf = held.elf.clone();
+                        self.files.found.push((path.clone(), held));
+                        return Some((path, elf));
+                    }
+                    Err(error) => {
+                        let module = self.path.file_name().unwrap_or_default().to_string_lossy();
+                        warning.get_or_insert_with(|| ignored_debug_file(&path, &module, &error));
+                    }
+                }
+            }
+        }
+        self.files.warnings.extend(warning);
+        None
+    }
+
+    /// The coordinator matches each unit by its ID, so one from another build does no harm.
+    fn split_files(&mut self, debug: &Elf, debug_path: &Path) {
+        let has = |section: &'static str| {
+            move |elf: &Elf| {
+                ensure!(elf.section(section).is_some(), "it is damaged or cut short");
+                Ok(())
+            }
+        };
+        let packages = [self.path, debug_path].map(|path| path.with_added_extension("dwp"));
+        let warnings = self.files.warnings.len();
+        if self.first(packages.into(), has(".debug_cu_index")).is_some() {
+            return;
+        }
+        let named = split_paths(debug).unwrap_or_default();
+        for path in named.iter().filter(|_| named.len() <= MOST_SPLIT_FILES) {
+            let beside = self.path.with_file_name(path.file_name().unwrap_or_default());
+            self.first(vec![path.clone(), beside], has(".debug_info.dwo"));
+        }
+        self.files.warnings.truncate(warnings + 1);
+    }
+}
+
+/// Where the compiler wrote each `.dwo` file.
+fn split_paths(debug: &Elf) -> Result<Vec<PathBuf>> {
+    let is_small = debug.section(".debug_info").is_some_and(|info| info.size() <= LARGEST_SKELETON);
+    if !is_small || debug.section(".debug_addr").is_none() {
+        return Ok(Vec::new());
+    }
+    let dwarf = Dwarf::load(|id| debug.dwarf_section(id, false))?;
+    let (mut headers, mut paths) = (dwarf.units(), Vec::new());
+    while let Some(header) = headers.next()? {
+        let unit = dwarf.unit(header)?;
+        if let Some(name) = unit.dwo_name()? {
+            let mut path = PathBuf::new();
+            for part in unit.comp_dir.iter().chain([&dwarf.attr_string(&unit, name)?]) {
+                path.push(OsStr::from_bytes(&part.to_slice()?));
+            }
+            paths.push(path);
+        }
+    }
+    Ok(paths)
+}

@@ -1,0 +1,8 @@
+//! The names that exist only on the node: the kernel's, and those of generated code.
+
+mod generated;
+mod kernel;
+mod perf_map;
+
+pub use generated::{Generated, Notes};
+pub use kernel::KernelNames;

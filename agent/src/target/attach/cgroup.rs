@@ -1,0 +1,157 @@
+//! `--cgroup` and `--container`. Their events belong to CPUs, so they see the shortest processes,
+//! and cost nothing when a thread is made.
+
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Mutex;
+
+use fleetprof_shared::batch::Pid;
+use fleetprof_shared::problem::Problem;
+use procfs::process::{MountInfo, Process};
+
+use super::cpus::OnEachCpu;
+use super::{Finder, Findings};
+use crate::perf::{Sources, Subject, explain_machine_wide};
+use crate::target::containers::{cgroup_of, inspect};
+
+pub struct ByCgroup {
+    hierarchy: Hierarchy,
+    /// A restarted service or container gets a new folder at the same path.
+    folder: Option<PathBuf>,
+    container: Option<String>,
+    open: Option<(File, OnEachCpu)>,
+    has_matched: bool,
+}
+
+impl ByCgroup {
+    pub fn at(path: &Path) -> Result<Self, Problem> {
+        let hierarchy = Hierarchy::find()?;
+        let folder = hierarchy.folder_for(path);
+        if !folder.is_dir() || path.components().any(|part| part == Component::ParentDir) {
+            return Err(Problem::usage(format!(
+                "there is no cgroup at {}; give a folder under {}, or a path from /proc/PID/cgroup",
+                folder.display(),
+                hierarchy.perf.mount_point.display()
+            )));
+        }
+        Ok(Self {
+            hierarchy,
+            folder: Some(folder),
+            container: None,
+            open: None,
+            has_matched: false,
+        })
+    }
+
+    pub fn of_container(name: &str) -> Result<Self, Problem> {
+        let container = Some(inspect(name)?.name);
+        let hierarchy = Hierarchy::find()?;
+        Ok(Self { hierarchy, folder: None, container, open: None, has_matched: false })
+    }
+
+    fn is_still_there(&self) -> bool {
+        let inode = |found: fs::Metadata| found.ino();
+        let held = self.open.as_ref().and_then(|(file, _)| file.metadata().ok()).map(inode);
+        held.is_some() && self.folder.as_ref().and_then(|at| at.metadata().ok()).map(inode) == held
+    }
+
+    /// `None` while it is not running.
+    fn container_folder(&self, name: &str) -> Result<Option<PathBuf>, Problem> {
+        let Some(container) = inspect(name).ok().filter(|container| container.pid.0 > 0) else {
+            return Ok(None);
+        };
+        let controller = (self.hierarchy.perf.fs_type == "cgroup").then_some("perf_event");
+        match cgroup_of(container.pid, controller) {
+            Some((id, path)) if id == container.id => Ok(Some(self.hierarchy.folder_for(&path))),
+            _ if inspect(name).is_ok_and(|again| again.pid == container.pid)
+                && super::threads::living(container.pid).is_some() =>
+            {
+                Err(Problem::failure(format!(
+                    "container {name} has no cgroup that perf events can follow; use --pid {}",
+                    container.pid.0
+                )))
+            }
+            _ => Ok(None),
+        }
+    }
+}
+
+impl Finder for ByCgroup {
+    fn look(&mut self, sources: &Mutex<Sources>, findings: &mut Findings) -> Result<(), Problem> {
+        if !self.is_still_there() {
+            if let Some(name) = &self.container {
+                self.folder = self.container_folder(name)?;
+            }
+            let file = self.folder.as_ref().and_then(|folder| File::open(folder).ok());
+            self.open = file.map(|file| (file, OnEachCpu::default()));
+        }
+        let (Some((file, cpus)), Some(folder)) = (&mut self.open, &self.folder) else {
+            return Ok(());
+        };
+        let option = if self.container.is_some() { "--container" } else { "--cgroup" };
+        let opened = cpus.keep_open(Subject::Cgroup(file), sources, findings);
+        if opened.map_err(|error| explain_machine_wide(&error, option))? || !self.has_matched {
+            add_members(folder, &mut findings.found);
+            self.has_matched |= !findings.found.is_empty();
+        }
+        findings.has_matched = self.has_matched;
+        Ok(())
+    }
+
+    fn absence(&self) -> String {
+        match (&self.container, &self.folder) {
+            (Some(name), _) => format!("container {name} has not been running"),
+            (None, folder) => {
+                format!(
+                    "no process has been found in {}",
+                    folder.clone().unwrap_or_default().display()
+                )
+            }
+        }
+    }
+
+    fn container(&self) -> Option<String> {
+        self.container.clone()
+    }
+}
+
+fn add_members(folder: &Path, members: &mut Vec<Pid>) {
+    let listed = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
+    members.extend(listed.lines().filter_map(|line| line.parse().ok()).map(Pid));
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            add_members(&entry.path(), members);
+        }
+    }
+}
+
+struct Hierarchy {
+    /// Where the perf_event controller is: on a version 1 mount of its own, or else on version 2.
+    perf: MountInfo,
+    all: Vec<MountInfo>,
+}
+
+impl Hierarchy {
+    fn find() -> Result<Self, Problem> {
+        let mut all =
+            Process::myself().and_then(|me| me.mountinfo()).map_or(Vec::new(), |all| all.0);
+        all.retain(|mount| mount.fs_type.starts_with("cgroup"));
+        let own = all.iter().find(|mount| mount.super_options.contains_key("perf_event"));
+        match own.or_else(|| all.iter().find(|mount| mount.fs_type == "cgroup2")) {
+            Some(perf) => Ok(Self { perf: perf.clone(), all }),
+            None => Err(Problem::failure(
+                "no cgroup file system with perf_event is mounted; mount cgroup2 at /sys/fs/cgroup",
+            )),
+        }
+    }
+
+    /// `path` is a folder under any cgroup mount, or a path within the hierarchy.
+    fn folder_for(&self, path: &Path) -> PathBuf {
+        let mounted = self.all.iter().find_map(|mount| path.strip_prefix(&mount.mount_point).ok());
+        let within = mounted
+            .or_else(|| path.strip_prefix(&self.perf.root).ok())
+            .or_else(|| path.strip_prefix("/").ok());
+        self.perf.mount_point.join(within.unwrap_or(path))
+    }
+}

@@ -1,0 +1,55 @@
+//! Whether a process goes by a name.
+
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+
+use fleetprof_shared::batch::Pid;
+use fleetprof_shared::plan::OsText;
+
+/// The kernel cuts a process's own name to this length.
+const COMM_BYTES: usize = 15;
+
+/// The whole name must match: that of its executable, or that of the link or script it was run by.
+pub fn has_any(pid: Pid, names: &[OsText]) -> bool {
+    let path = |file: &str| format!("/proc/{}/{file}", pid.0);
+    let Ok(comm) = fs::read(path("comm")) else { return false };
+    let executable = fs::read_link(path("exe")).unwrap_or_default();
+    let command_line = || fs::read(path("cmdline")).unwrap_or_default();
+    let (comm, executable) = (comm.trim_ascii_end(), executable.as_os_str().as_bytes());
+    names.iter().any(|name| matches(name.0.as_bytes(), executable, comm, command_line))
+}
+
+fn matches(
+    name: &[u8],
+    executable: &[u8],
+    comm: &[u8],
+    command_line: impl Fn() -> Vec<u8>,
+) -> bool {
+    let is_it = |path: &[u8]| path.rsplit(|byte| *byte == b'/').next() == Some(name);
+    if is_it(executable.strip_suffix(b" (deleted)").unwrap_or(executable)) {
+        return true;
+    }
+    match comm.len() {
+        ..COMM_BYTES => comm == name,
+        // A script's name comes after its interpreter, which may have one option.
+        _ => name.starts_with(comm) && command_line().split(|byte| *byte == 0).take(3).any(is_it),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_whole_name_matches() {
+        let check = |name: &str, executable: &str, comm: &str, line: &str| {
+            matches(name.as_bytes(), executable.as_bytes(), comm.as_bytes(), || line.into())
+        };
+        assert!(check("python3", "/bin/python3.11", "python3", ""));
+        assert!(check("app", "/opt/app (deleted)", "renamed", ""));
+        assert!(!check("app", "/opt/app2", "app2", ""));
+        let long = "fifteen_letters_more";
+        assert!(check(long, "/bin/sh", "fifteen_letters", "sh\0./fifteen_letters_more\0"));
+        assert!(!check("fifteen_letters", long, "fifteen_letters", long));
+    }
+}

@@ -1,0 +1,151 @@
+//! `--pid` and `--process`.
+
+use std::sync::Mutex;
+
+use fleetprof_shared::batch::Pid;
+use fleetprof_shared::plan::OsText;
+use fleetprof_shared::problem::Problem;
+use fleetprof_shared::threads::lock;
+use procfs::process::Process;
+use rustc_hash::FxHashMap;
+
+use super::threads::{attach, living, numbers_in};
+use super::{Finder, Findings, names};
+use crate::perf::Sources;
+
+/// A process usually takes its name soon after its birth, so older ones are looked at only once
+/// in this many looks.
+const YOUNG_FOR_LOOKS: u64 = 10;
+
+/// Processes by pid and start time, since a pid can be used again.
+#[derive(Default)]
+struct Known(FxHashMap<Pid, u64>);
+
+impl Known {
+    fn add(&mut self, pids: &[Pid]) {
+        self.0.extend(pids.iter().filter_map(|pid| Some((*pid, living(*pid)?.starttime))));
+    }
+
+    /// Returns whether there were any.
+    fn forget_the_dead(&mut self) -> bool {
+        let before = self.0.len();
+        self.0.retain(|pid, started| living(*pid).is_some_and(|stat| stat.starttime == *started));
+        self.0.len() < before
+    }
+}
+
+pub struct ByPid {
+    /// Until the first look.
+    asked: Vec<Pid>,
+    running: Known,
+    follow_children: bool,
+}
+
+impl ByPid {
+    pub fn new(pids: &[i32], follow_children: bool) -> Self {
+        Self {
+            asked: pids.iter().copied().map(Pid).collect(),
+            running: Known::default(),
+            follow_children,
+        }
+    }
+}
+
+impl Finder for ByPid {
+    fn look(&mut self, sources: &Mutex<Sources>, findings: &mut Findings) -> Result<(), Problem> {
+        if !self.asked.is_empty() {
+            let mut pids = std::mem::take(&mut self.asked);
+            let mut faults = Vec::new();
+            pids.retain(|pid| check_is_process(*pid).map_err(|fault| faults.push(fault)).is_ok());
+            if pids.is_empty() {
+                return Err(Problem::usage(faults.join("; ")));
+            }
+            findings.warnings.extend(faults);
+            let attached = attach(&pids, self.follow_children, sources, findings)?;
+            pids.retain(|pid| attached.contains(pid));
+            self.running.add(&pids);
+        }
+        self.running.forget_the_dead();
+        findings.is_over = self.running.0.is_empty();
+        Ok(())
+    }
+
+    fn absence(&self) -> String {
+        "the process exited as it was being attached to".into()
+    }
+}
+
+fn check_is_process(pid: Pid) -> Result<(), String> {
+    let status = living(pid).and_then(|_| Process::new(pid.0).ok()?.status().ok());
+    match status.map(|status| status.tgid) {
+        None => {
+            Err(format!("there is no process {}; look it up with ps, or use --process NAME", pid.0))
+        }
+        Some(owner) if owner != pid.0 => {
+            Err(format!("{} is a thread of process {owner}; give --pid {owner}", pid.0))
+        }
+        Some(_) => Ok(()),
+    }
+}
+
+pub struct ByName {
+    names: Vec<OsText>,
+    follow_children: bool,
+    attached: Known,
+    /// Matches that need no more thought: they have events one way or another, or were refused.
+    handled: Known,
+    /// The look at which each process was first seen.
+    seen: FxHashMap<Pid, u64>,
+    looks: u64,
+}
+
+impl ByName {
+    pub fn new(names: &[OsText], follow_children: bool) -> Self {
+        Self {
+            names: names.to_vec(),
+            follow_children,
+            attached: Known::default(),
+            handled: Known::default(),
+            seen: FxHashMap::default(),
+            looks: 0,
+        }
+    }
+
+    fn has_inherited_events(&self, pid: Pid) -> bool {
+        let parent = |pid: &Pid| Some(Pid(living(*pid)?.ppid));
+        let mut line = std::iter::successors(Some(pid), parent);
+        self.follow_children && line.any(|pid| self.attached.0.contains_key(&pid))
+    }
+}
+
+impl Finder for ByName {
+    fn look(&mut self, sources: &Mutex<Sources>, findings: &mut Findings) -> Result<(), Problem> {
+        let (look, me) = (self.looks, std::process::id() as i32);
+        self.looks += 1;
+        let since = |pid: Pid| (pid, self.seen.get(&pid).copied().unwrap_or(look));
+        self.seen = numbers_in("/proc").filter(|pid| *pid != me).map(Pid).map(since).collect();
+        let is_thorough = look.is_multiple_of(YOUNG_FOR_LOOKS);
+        if is_thorough {
+            self.handled.forget_the_dead();
+            if self.attached.forget_the_dead() {
+                lock(sources).close_finished();
+            }
+        }
+        let is_due = |first: u64| is_thorough || (first > 0 && look - first < YOUNG_FOR_LOOKS);
+        let due = self.seen.iter().filter(|(_, first)| is_due(**first)).map(|(pid, _)| *pid);
+        let mut matches: Vec<_> = due
+            .filter(|pid| !self.handled.0.contains_key(pid) && names::has_any(*pid, &self.names))
+            .collect();
+        self.handled.add(&matches);
+        matches.retain(|pid| self.handled.0.contains_key(pid) && !self.has_inherited_events(*pid));
+        if !matches.is_empty() {
+            self.attached.add(&attach(&matches, self.follow_children, sources, findings)?);
+        }
+        Ok(())
+    }
+
+    fn absence(&self) -> String {
+        let names: Vec<_> = self.names.iter().map(|name| format!("{:?}", name.0)).collect();
+        format!("no process named {} has been found", names.join(" or "))
+    }
+}

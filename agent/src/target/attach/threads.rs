@@ -1,0 +1,123 @@
+//! Opens events on every thread of running processes. An event names one thread, and reaches only
+//! what that thread starts later.
+
+use std::sync::Mutex;
+use std::time::Duration;
+use std::{fs, io};
+
+use fleetprof_shared::batch::{Pid, Tid};
+use fleetprof_shared::problem::Problem;
+use fleetprof_shared::threads::lock;
+use procfs::process::{Process, Stat, all_processes};
+use rustc_hash::FxHashSet;
+use rustix::process::{Resource, getrlimit};
+
+use super::Findings;
+use crate::perf::{Sources, Subject, is_denial};
+
+/// A thread born during a pass inherits events only if its parent had them by then, so the next
+/// pass opens its own. One that has both is sampled twice, and the pipeline drops the copies.
+/// A program that never stops making threads would keep the passes going, hence the limit.
+const MOST_PASSES: usize = 4;
+
+/// For a `clone` that was under way when its thread got events, and so inherited none.
+const CLONE_TIME: Duration = Duration::from_millis(3);
+
+/// For the spool, the connection, and the binaries that are held open.
+const SPARE_DESCRIPTORS: usize = 200;
+
+/// `None` once it has exited. A zombie with other threads has lost only its first.
+pub fn living(pid: Pid) -> Option<Stat> {
+    let stat = Process::new(pid.0).ok()?.stat().ok()?;
+    (stat.state != 'Z' || stat.num_threads > 1).then_some(stat)
+}
+
+/// The entries of a `/proc` folder that are numbers.
+pub fn numbers_in(folder: &str) -> impl Iterator<Item = i32> + use<> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+/// Returns the processes that now have events. Those that are denied are left out with a warning.
+pub fn attach(
+    roots: &[Pid],
+    follow_children: bool,
+    sources: &Mutex<Sources>,
+    findings: &mut Findings,
+) -> Result<Vec<Pid>, Problem> {
+    let (mut tried, mut denied, mut attached) = (FxHashSet::default(), Vec::new(), Vec::new());
+    for pass in 0..MOST_PASSES {
+        let processes = if follow_children { with_descendants(roots) } else { roots.to_vec() };
+        let threads_of =
+            |pid: Pid| numbers_in(&format!("/proc/{}/task", pid.0)).map(move |tid| (pid, Tid(tid)));
+        let mut threads: Vec<_> = processes.into_iter().flat_map(threads_of).collect();
+        threads.retain(|(pid, tid)| !denied.contains(pid) && tried.insert(*tid));
+        if threads.is_empty() {
+            break;
+        }
+        let each = lock(sources).descriptors_each();
+        check_descriptors(threads.len(), each)?;
+        for (pid, tid) in threads {
+            match lock(sources).add(Subject::Thread(tid)) {
+                Ok(()) if !attached.contains(&pid) => attached.push(pid),
+                Err(error) if is_denial(&error) && !denied.contains(&pid) => denied.push(pid),
+                Err(error) if !is_denial(&error) && !has_exited(&error) => {
+                    return Err(Problem::failure(format!("cannot attach to {}: {error}", pid.0)));
+                }
+                _ => {}
+            }
+        }
+        if pass + 1 < MOST_PASSES {
+            std::thread::sleep(CLONE_TIME);
+        }
+    }
+    // A thread that is just exiting can be denied too.
+    denied.retain(|pid| !attached.contains(pid));
+    if let Some(stat) = denied.iter().find_map(|pid| living(*pid)) {
+        let others = match denied.len() - 1 {
+            0 => String::new(),
+            more => format!(" or {more} more"),
+        };
+        let message = format!(
+            "cannot attach to {} (pid {}){others}, which is another user's or has extra \
+             privileges; run as its user or as root",
+            stat.comm, stat.pid
+        );
+        if attached.is_empty() {
+            return Err(Problem::failure(message));
+        }
+        findings.warnings.push(message);
+    }
+    findings.has_matched |= !attached.is_empty();
+    findings.found.extend(&attached);
+    Ok(attached)
+}
+
+fn has_exited(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::ESRCH)
+}
+
+fn with_descendants(roots: &[Pid]) -> Vec<Pid> {
+    let all = all_processes().into_iter().flatten().filter_map(|found| found.ok()?.stat().ok());
+    let me = std::process::id() as i32;
+    let mut others: Vec<_> =
+        all.filter(|stat| stat.pid != me && !roots.contains(&Pid(stat.pid))).collect();
+    let (mut family, mut next) = (roots.to_vec(), 0);
+    while let Some(&parent) = family.get(next) {
+        let children = others.extract_if(.., |stat| stat.ppid == parent.0);
+        family.extend(children.map(|stat| Pid(stat.pid)));
+        next += 1;
+    }
+    family
+}
+
+fn check_descriptors(threads: usize, each: usize) -> Result<(), Problem> {
+    let needed = numbers_in("/proc/self/fd").count() + threads * each + SPARE_DESCRIPTORS;
+    match getrlimit(Resource::Nofile).current {
+        Some(limit) if limit < needed as u64 => Err(Problem::failure(format!(
+            "attaching to {threads} threads needs {needed} open files, and the limit is {limit}; \
+             raise `ulimit -Hn` (LimitNOFILE under systemd), or use --cgroup, which needs only {each}"
+        ))),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,169 @@
+//! What a result lacks, and how to get it.
+
+use std::cmp::Reverse;
+
+use anyhow::Result;
+use rustc_hash::FxHashMap;
+use serde::Serialize;
+
+use super::HotFunction;
+use crate::render::{abridged, counted, duration, printable};
+use crate::tables::{FrameRow, NodeRow};
+use crate::{ResultFolder, Text};
+
+/// A smaller share of incomplete stacks or unnamed samples is shown, but earns no note.
+const NOTABLE_SHARE: f64 = 0.01;
+const NOTABLE_SAMPLES: i64 = 10;
+
+/// Counted and sampled time always differ by a few percent.
+const NOTABLE_UNSAMPLED_SHARE: f64 = 0.1;
+
+/// A binary in which samples fell outside all symbols.
+#[derive(Debug, Serialize)]
+pub struct UnnamedModule {
+    pub module: Text,
+    pub build_ids: Vec<Text>,
+    pub samples: i64,
+    /// From 0 to 1, of the fleet's sampled time.
+    pub share: f64,
+}
+
+/// Worst first.
+pub fn unnamed_modules(
+    functions: &[HotFunction],
+    result: &ResultFolder,
+) -> Result<Vec<UnnamedModule>> {
+    let mut modules = FxHashMap::default();
+    // No debug file exists for the vDSO.
+    for hot in functions
+        .iter()
+        .filter(|hot| is_unnamed(&hot.function, &hot.module) && &*hot.module != "[vdso]")
+    {
+        let blank = || UnnamedModule {
+            module: hot.module.clone(),
+            build_ids: Vec::new(),
+            samples: 0,
+            share: 0.0,
+        };
+        let module = modules.entry(hot.module.clone()).or_insert_with(blank);
+        module.samples += hot.fleet.samples;
+        module.share += hot.fleet.share;
+    }
+    if !modules.is_empty() {
+        for frame in result.some_columns::<FrameRow>(&["module", "build_id"])? {
+            if let Some((module, id)) = modules.get_mut(&frame.module).zip(frame.build_id)
+                && !module.build_ids.contains(&id)
+            {
+                module.build_ids.push(id);
+            }
+        }
+    }
+    let mut modules: Vec<_> = modules.into_values().collect();
+    modules.sort_by_key(|module| (Reverse(module.samples), module.module.clone()));
+    Ok(modules)
+}
+
+pub fn is_unnamed(function: &str, module: &str) -> bool {
+    function.strip_prefix(module).is_some_and(|rest| rest.starts_with("+0x"))
+}
+
+pub fn on_symbols(modules: &[UnnamedModule], can_be_finalized: bool) -> Option<String> {
+    let notable =
+        modules.iter().filter(|it| it.samples >= NOTABLE_SAMPLES && it.share >= NOTABLE_SHARE);
+    let describe =
+        |it: &UnnamedModule| format!("{} ({:.0}%)", printable(&it.module), it.share * 100.0);
+    let names: Vec<_> = notable.map(describe).collect();
+    let then = match can_be_finalized {
+        true => "run `fleetprof finalize RESULT --search-dir DIR`",
+        false => "record again with --search-dir DIR",
+    };
+    (!names.is_empty()).then(|| {
+        format!(
+            "samples fell in code without symbols, shown as MODULE+0xOFFSET, in {}; put debug files or \
+             unstripped copies in a folder, or install the debug packages, and {then}",
+            abridged(&names, 5)
+        )
+    })
+}
+
+/// A thread that exits takes the unfinished part of a sampling period with it.
+pub fn on_short_lives(row: &NodeRow) -> Option<String> {
+    let (counted_ns, period_ns) = (row.counted_cpu_ns?, 1_000_000_000 / row.frequency_hz?.max(1));
+    let unsampled = counted_ns - row.sampled_cpu_ns - row.lost_samples.saturating_mul(period_ns);
+    let is_notable = unsampled as f64 > counted_ns as f64 * NOTABLE_UNSAMPLED_SHARE
+        && unsampled > NOTABLE_SAMPLES * period_ns;
+    (is_notable && row.exited_threads.saturating_mul(period_ns) > unsampled / 4).then(|| {
+        "much of the counted CPU time went unsampled, because processes or threads that live for \
+         less than a few sampling periods are mostly missed; run them in a cgroup and use --cgroup, \
+         which sees them all"
+            .into()
+    })
+}
+
+fn is_notable(count: i64, row: &NodeRow) -> bool {
+    count >= NOTABLE_SAMPLES && count as f64 > row.samples as f64 * NOTABLE_SHARE
+}
+
+/// The share is of all the nodes concerned, so that they get one line between them.
+pub fn on_stacks<'a>(rows: &[&'a NodeRow]) -> Vec<(&'a str, String)> {
+    let note = |count: fn(&NodeRow) -> i64, trouble: &str| {
+        let concerned = || rows.iter().filter(move |row| is_notable(count(row), row));
+        let sum =
+            |count: fn(&NodeRow) -> i64| concerned().map(|row| count(row) as f64).sum::<f64>();
+        let percent = 100.0 * sum(count) / sum(|row| row.samples);
+        Vec::from_iter(
+            concerned().map(|row| (&*row.node, format!("{percent:.0}% of stacks {trouble}"))),
+        )
+    };
+    let deep = match rows.iter().filter_map(|row| row.suggested_stack_bytes).max() {
+        Some(bytes) => format!("--stack-size {}KiB would help", bytes >> 10),
+        None => {
+            "no --stack-size is known to help, but frame pointers carry a stack on to 127 frames"
+                .into()
+        }
+    };
+    let broken = "end early, in code without unwind tables or where no stack could be copied";
+    [
+        note(|row| row.truncated_samples, &format!("are deeper than the part copied; {deep}")),
+        note(|row| row.broken_samples, broken),
+    ]
+    .concat()
+}
+
+pub fn on_node(row: &NodeRow) -> Vec<String> {
+    let conditional = [
+        (
+            row.kernel_visible == Some(false),
+            "kernel time is not included; to see it, set kernel.perf_event_paranoid to 1 or run as root",
+        ),
+        (row.lost_samples > 0, "samples were lost; lower --frequency or --stack-size"),
+        (
+            row.lost_sideband > 0,
+            "records of mappings and forks were lost, so some names may be missing or wrong",
+        ),
+        (row.throttles > 0, "the kernel throttled sampling, so times read low; lower --frequency"),
+        (
+            row.doubtful_samples > 0,
+            "stacks that follow frame pointers are doubtful: they skip or lose callers wherever code, \
+             such as libc, keeps none; --stacks dwarf does not, for 64-bit code",
+        ),
+    ];
+    let stated = row.reason.iter().chain(&row.warnings).map(|text| text.to_string());
+    let applying =
+        conditional.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.to_owned());
+    stated.chain(on_short_lives(row)).chain(applying).collect()
+}
+
+/// The notes that even a quiet run gives.
+pub fn shortfalls(row: &NodeRow) -> impl Iterator<Item = String> {
+    let lost =
+        (row.lost_samples > 0).then(|| format!("lost {}", counted(row.lost_samples, "sample")));
+    let reason = row.reason.as_ref().map(|reason| format!("{}: {reason}", row.status));
+    let sampled = |note| {
+        let (sampled, counted) =
+            (duration(row.sampled_cpu_ns), duration(row.counted_cpu_ns.unwrap_or(0)));
+        format!("sampled {sampled} of {counted}: {note}")
+    };
+    let warnings = row.warnings.iter().map(|text| text.to_string());
+    reason.into_iter().chain(lost).chain(on_short_lives(row).map(sampled)).chain(warnings)
+}

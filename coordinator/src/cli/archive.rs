@@ -1,0 +1,96 @@
+//! `archive`: finalizes a copy of the result, and packs it with every file that names its code.
+
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use fleetprof_results::ResultFolder;
+use fleetprof_results::layout::{BINARIES, binaries_folder, log_path};
+use fleetprof_results::manifest::Manifest;
+use fleetprof_results::render::{abridged, printable};
+use fleetprof_shared::batch::Content;
+use fleetprof_shared::problem::Problem;
+
+use super::args::ArchiveArgs;
+use super::fetch::copy;
+use super::finalize::{settings_for, with_progress};
+use super::output::{emit, say};
+use super::report::named_or_newest;
+use crate::archive::{SUFFIX, pack};
+use crate::client::Client;
+use crate::finalize::{lock_log, pack_found_file, pack_pulled_files};
+
+pub async fn run(args: ArchiveArgs) -> Result<()> {
+    let result = named_or_newest(args.result.as_ref())?;
+    let has_raw_log = ResultFolder::open(&result).is_err() || log_path(&result).exists();
+    let _unchanging = has_raw_log.then(|| lock_log(&result)).transpose()?;
+    let top = PathBuf::from(result.canonicalize()?.file_name().context("it has no name")?);
+    let path = args.output.clone().unwrap_or_else(|| top.with_added_extension(&SUFFIX[1..]));
+    let shown = path.display();
+    let taken = || {
+        Problem::usage(format!(
+            "{shown} already exists, and is never overwritten; choose another -o"
+        ))
+    };
+    ensure!(path.symlink_metadata().is_err(), taken());
+    let beside = path.parent().filter(|folder| *folder != "").unwrap_or(".".as_ref());
+    let scratch = tempfile::Builder::new().prefix(".fleetprof-archive-").tempdir_in(beside);
+    let scratch = scratch.map_err(|error| {
+        Problem::usage(format!(
+            "cannot write {shown} ({}); give -o a place that you can write to",
+            error.kind()
+        ))
+    })?;
+
+    copy(&result, scratch.path())?;
+    if has_raw_log {
+        add_files(&result, scratch.path(), &args).await?;
+    } else {
+        say("warning: the raw log was discarded, so the archive has the tables alone");
+    }
+    let as_umask_allows = Permissions::from_mode(0o666);
+    let file = tempfile::Builder::new().permissions(as_umask_allows).tempfile_in(scratch.path())?;
+    pack(scratch.path(), &top, file.as_file()).with_context(|| format!("cannot write {shown}"))?;
+    file.persist_noclobber(&path).with_context(taken)?;
+    emit(&format!("{shown}\n"))
+}
+
+async fn add_files(result: &Path, copy: &Path, args: &ArchiveArgs) -> Result<()> {
+    let settings = settings_for(result, &args.search)?;
+    let mut missing = pack_pulled_files(copy, &settings.caches)?;
+    if let Some(ticket) = args.ticket.or_from_environment().filter(|_| !missing.is_empty()) {
+        missing = fetch_missing(missing, copy, &ticket).await?;
+    }
+    for path in with_progress(copy, &settings, args.quiet)?.files {
+        if !path.starts_with(binaries_folder(copy)) {
+            pack_found_file(copy, &path)?;
+        }
+    }
+    if !missing.is_empty() {
+        let paths: Vec<_> = missing.iter().map(|(path, _)| printable(path)).collect();
+        say(format!(
+            "warning: the archive keeps the names found so far, but lacks the nodes' own copies of {}; \
+             if a standing coordinator made the recording, give its --ticket",
+            abridged(&paths, 4)
+        ));
+    }
+    Ok(())
+}
+
+/// Returns those that the coordinator's cache no longer has.
+async fn fetch_missing(
+    files: Vec<(String, Content)>,
+    copy: &Path,
+    ticket: &Path,
+) -> Result<Vec<(String, Content)>> {
+    let id = Manifest::read(copy)?.recording.parse().map_err(Problem::usage)?;
+    let (client, mut missing) = (Client::open(ticket).await?, Vec::new());
+    for (shown, content) in files {
+        if client.copy_file(&id, &format!("{BINARIES}/{}", content.digest), copy).await.is_err() {
+            missing.push((shown, content));
+        }
+    }
+    client.close().await;
+    Ok(missing)
+}

@@ -1,0 +1,67 @@
+//! `finalize`.
+
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+use fleetprof_results::render::printable;
+use fleetprof_shared::problem::Problem;
+
+use super::args::{FinalizeArgs, SearchArgs};
+use super::output::say;
+use super::progress::Progress;
+use super::report::{named_or_newest, summarize};
+use crate::archive;
+use crate::finalize::{BinaryCache, Finalized, Settings, discard_raw, finalize};
+use crate::local::result_folder::ClaimedFolder;
+
+const SHOW_EVERY: Duration = Duration::from_millis(200);
+
+pub fn run(args: &FinalizeArgs) -> Result<()> {
+    let mut result = named_or_newest(args.result.as_ref())?;
+    let settings = settings_for(&result, &args.search)?;
+    ensure!(
+        result.is_file() || args.result_dir.is_none(),
+        Problem::usage(
+            "a result folder is finalized in place; -o is only for unpacking an archive"
+        )
+    );
+    if result.is_file() {
+        let name = result.file_name().unwrap_or_default().to_string_lossy();
+        let beside =
+            name.strip_suffix(archive::SUFFIX).filter(|name| !name.is_empty()).map(PathBuf::from);
+        let mut folder = ClaimedFolder::claim(args.result_dir.clone().or(beside).as_deref())?;
+        archive::unpack(&result, &folder.path)
+            .map_err(|error| Problem::usage(format!("{error:#}")))?;
+        folder.set_kept(true);
+        result = folder.path.clone();
+    }
+    with_progress(&result, &settings, args.quiet)?;
+    if args.discard_raw {
+        discard_raw(&result)?;
+    }
+    summarize(&result, args.quiet, &[])
+}
+
+pub fn settings_for(result: &Path, search: &SearchArgs) -> Result<Settings> {
+    Ok(Settings {
+        caches: BinaryCache::folders_near(result),
+        search_dirs: search.folders(true)?,
+        ..Settings::default()
+    })
+}
+
+pub fn with_progress(result: &Path, settings: &Settings, quiet: bool) -> Result<Finalized> {
+    let ((done, is_done), mut progress) = (channel::<()>(), Progress::new(quiet, false));
+    let finalized = std::thread::scope(|scope| {
+        let work = scope.spawn(move || (finalize(result, settings), drop(done)).0);
+        while is_done.recv_timeout(SHOW_EVERY) == Err(RecvTimeoutError::Timeout) {
+            progress.show_finalizing(settings.progress.now());
+        }
+        work.join().map_err(|_| anyhow!("finalization hit a bug; the result is as it was"))?
+    })?;
+    drop(progress);
+    finalized.warnings.iter().for_each(|warning| say(format!("warning: {}", printable(warning))));
+    Ok(finalized)
+}

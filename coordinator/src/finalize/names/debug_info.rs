@@ -1,0 +1,95 @@
+//! Inlined calls, files and lines, from DWARF.
+
+use std::sync::Arc;
+
+use addr2line::{Context, LookupContinuation, LookupResult, SplitDwarfLoad};
+use anyhow::Result;
+use fleetprof_shared::elf::{Bytes, Elf, shared_bytes};
+use gimli::{Dwarf, DwarfPackage, Reader};
+
+use super::Call;
+use super::demangle::demangle;
+
+pub struct DebugInfo {
+    context: Context<Bytes>,
+    /// Read when a unit first turns out to be split.
+    packages: Option<Vec<DwarfPackage<Bytes>>>,
+    /// The first `.dwo` file that was wanted and not found.
+    pub missing_split_file: Option<String>,
+}
+
+/// Finds files of split debug info by name. They may be from any build.
+pub trait SplitFiles {
+    fn packages(&mut self) -> Vec<Elf>;
+
+    /// Calls `load` on each until it gives something.
+    fn object<T>(&mut self, file_name: &str, load: impl Fn(&Elf) -> Option<T>) -> Option<T>;
+}
+
+impl DebugInfo {
+    pub fn read(elf: &Elf, supplement: Option<&Elf>) -> Result<Self> {
+        let mut dwarf = Dwarf::load(|id| elf.dwarf_section(id, false))?;
+        if let Some(supplement) = supplement {
+            dwarf.load_sup(|id| supplement.dwarf_section(id, false))?;
+        }
+        Ok(Self { context: Context::from_dwarf(dwarf)?, packages: None, missing_split_file: None })
+    }
+
+    /// Innermost first, each with the place that it has reached. The last is not inlined.
+    pub fn calls_at(&mut self, address: u64, split: &mut impl SplitFiles) -> Result<Vec<Call>> {
+        let mut lookup = self.context.find_frames(address);
+        let mut frames = loop {
+            lookup = match lookup {
+                LookupResult::Output(frames) => break frames?,
+                LookupResult::Load { load, continuation } => {
+                    let packages = self.packages.get_or_insert_with(|| {
+                        split.packages().iter().filter_map(package).collect()
+                    });
+                    let found = split_unit(&load, packages, split);
+                    if let Err(file_name) = &found {
+                        self.missing_split_file.get_or_insert_with(|| file_name.clone());
+                    }
+                    continuation.resume(found.ok().map(Arc::new))
+                }
+            };
+        };
+        let mut calls = Vec::new();
+        while let Some(frame) = frames.next()? {
+            let function = frame.function.as_ref().map(|name| name.raw_name()).transpose()?;
+            calls.push(Call {
+                function: function.map(|name| demangle(&name)),
+                file: frame.location.as_ref().and_then(|at| at.file).map(str::to_owned),
+                line: frame.location.and_then(|at| at.line),
+            });
+        }
+        Ok(calls)
+    }
+}
+
+fn package(elf: &Elf) -> Option<DwarfPackage<Bytes>> {
+    DwarfPackage::load(|id| elf.dwarf_section(id, true), shared_bytes(Vec::new())).ok()
+}
+
+/// Only a unit with the wanted ID will do. The error is the name of the file that should have it.
+fn split_unit(
+    load: &SplitDwarfLoad<Bytes>,
+    packages: &[DwarfPackage<Bytes>],
+    split: &mut impl SplitFiles,
+) -> Result<Dwarf<Bytes>, String> {
+    if let Some(unit) =
+        packages.iter().find_map(|package| package.find_cu(load.dwo_id, &load.parent).ok()?)
+    {
+        return Ok(unit);
+    }
+    let path = load.path.as_ref().and_then(|path| path.to_string_lossy().ok()).unwrap_or_default();
+    let file_name = path.rsplit('/').next().unwrap_or_default();
+    let unit = split.object(file_name, |elf| {
+        let mut dwarf = Dwarf::load(|id| elf.dwarf_section(id, true)).ok()?;
+        let mut headers = dwarf.units();
+        let mut ids = std::iter::from_fn(|| Some(dwarf.unit(headers.next().ok()??).ok()?.dwo_id));
+        ids.find(|id| *id == Some(load.dwo_id))?;
+        dwarf.make_dwo(&load.parent);
+        Some(dwarf)
+    });
+    unit.ok_or_else(|| file_name.to_owned())
+}

@@ -1,0 +1,65 @@
+//! Keeps binaries with a result, in `binaries/`, so that it needs no cache and no node.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use fleetprof_results::layout::binaries_folder;
+use fleetprof_shared::batch::{Content, Module, names_in};
+use fleetprof_shared::digest::Hasher;
+
+use super::names::Shelves;
+use crate::raw_log::{LogReader, NodeRecord, Record};
+
+/// Every binary and debug file that the nodes offered, with its path there.
+fn pulled_files(result: &Path) -> Result<Vec<(String, Content)>> {
+    let (mut log, mut files, mut seen) = (LogReader::open(result)?, Vec::new(), HashSet::new());
+    while let Some(record) = log.next_before(u64::MAX)? {
+        let Record::Node(_, NodeRecord::Batch { bytes, .. }) = record else { continue };
+        for module in names_in(&bytes).unwrap_or_default().0 {
+            if let Module::Binary(binary) = module {
+                let new = binary.files().filter(|(_, content)| seen.insert(*content));
+                files.extend(new.map(|(path, content)| (path.to_owned(), content)));
+            }
+        }
+    }
+    Ok(files)
+}
+
+/// Returns those that are in none of the caches.
+pub fn pack_pulled_files(result: &Path, caches: &[PathBuf]) -> Result<Vec<(String, Content)>> {
+    let (shelves, mut missing) = (Shelves::new(result, caches, Vec::new()), Vec::new());
+    for (shown, content) in pulled_files(result)? {
+        match shelves.path_of(content) {
+            Some(path) => keep(&path, result, &content.digest.to_string())?,
+            None => missing.push((shown, content)),
+        }
+    }
+    Ok(missing)
+}
+
+/// For a file from a search folder, which may have to be found by its name again.
+pub fn pack_found_file(result: &Path, path: &Path) -> Result<()> {
+    let mut hasher = Hasher::default();
+    io::copy(&mut File::open(path)?, &mut hasher)?;
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    keep(path, result, &format!("{}-{name}", hasher.finish()))
+}
+
+fn keep(path: &Path, result: &Path, name: &str) -> Result<()> {
+    let folder = binaries_folder(result);
+    let (kept, staged) = (folder.join(name), folder.join("copy.staged"));
+    let copy = || {
+        fs::create_dir_all(&folder)?;
+        // A copy and not a link, since the cache is private and a search folder is the user's.
+        io::copy(&mut File::open(path)?, &mut File::create(&staged)?)?;
+        fs::rename(&staged, &kept)
+    };
+    if kept.exists() {
+        Ok(())
+    } else {
+        copy().with_context(|| format!("cannot copy {} to {}", path.display(), folder.display()))
+    }
+}

@@ -1,0 +1,194 @@
+//! What sampling misses is counted, and a limit is either met or named.
+
+use std::os::unix::process::CommandExt;
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::support::cgroup::Cgroup;
+use crate::support::process::Running;
+use crate::support::sandbox::{FLEETPROF, Sandbox};
+use crate::support::{is_root, machine_has, wait_until};
+
+const SHORT_LIVES: &str = "sh -c 'for turn in $(seq 1500); do /bin/true; done'";
+
+/// Runs `record -- sh -c SCRIPT`, in which the agent is stopped from `stall` until the file `over`.
+fn record_with_stalled_agent(sandbox: &Sandbox, options: &str, script: &str) {
+    let stall = "stall() { echo $PPID > agent; kill -STOP $PPID; }";
+    let mut record =
+        sandbox.start(&format!("record -o out {options} -- sh -c '{stall}; {script}'"));
+    wait_until("the work", || sandbox.has("over"));
+    kill_process(
+        Pid::from_raw(sandbox.read("agent").trim().parse().unwrap()).unwrap(),
+        Signal::CONT,
+    )
+    .unwrap();
+    wait_until("the agent", || sandbox.run("status out").status == 0);
+    sandbox.touch("continued");
+    record.finish().exits(0);
+}
+
+#[test]
+fn kept_and_lost_samples_add_up_on_each_cpu() {
+    if !machine_has("two CPUs", "taskset -c 0 true && taskset -c 1 true") {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    sandbox.build("named", &[]);
+    let work = "stall; taskset -c 0 ./named 1 & taskset -c 1 ./named 0.5; wait; touch over";
+    record_with_stalled_agent(&sandbox, "--stack-size 64KiB", work);
+    let tables = sandbox.tables("out");
+    let node = &tables.nodes[0];
+    for (cpu, expected) in [(0, 880..1150), (1, 430..620)] {
+        let kept = tables.samples.iter().filter(|sample| sample.cpu == cpu).count() as i64;
+        let lost = node.lost_samples_by_cpu[cpu as usize];
+        assert!(
+            lost > 200 && expected.contains(&(kept + lost)),
+            "CPU {cpu} kept {kept} and lost {lost}"
+        );
+    }
+    assert_eq!(node.lost_samples_by_cpu.iter().sum::<i64>(), node.lost_samples);
+}
+
+#[test]
+fn after_records_of_mappings_are_lost_a_process_is_read_afresh() {
+    let sandbox = Sandbox::new();
+    sandbox.script(
+        "$CC $SRC/threads.c -o threads; for name in a b; do $CC -no-pie -DNAME=spin_$name $SRC/named.c -o $name; done",
+    );
+    // The threads fill both CPUs' rings, so the exec that follows goes unrecorded.
+    let work = "./a go ./b done & ./a 0.1; stall; for cpu in 0 1; do taskset -c $cpu ./threads churn 8000; done
+        touch go; until grep -qx b /proc/$!/comm; do :; done; touch over; ./a continued; ./a 0.5; touch done; wait";
+    record_with_stalled_agent(&sandbox, "--stacks none", work);
+    let tables = sandbox.tables("out");
+    assert!(tables.nodes[0].lost_sideband > 0);
+    let after = tables.expect(&["spin_b"], "leaf");
+    assert!(after.iter().all(|sample| sample.process.as_deref() == Some("b")));
+}
+
+#[test]
+fn without_locked_memory_rings_shrink_aloud_and_a_second_recording_works_or_names_the_limit() {
+    if !is_root()
+        || !machine_has(
+            "kernel.perf_event_paranoid at 2",
+            "grep -qx 2 /proc/sys/kernel/perf_event_paranoid",
+        )
+    {
+        return;
+    }
+    // No other test draws on this user's allowance.
+    const USER: u32 = 65_533;
+    let sandbox = Sandbox::new();
+    sandbox.build("named", &[]);
+    std::fs::copy(FLEETPROF, sandbox.path("fleetprof")).unwrap();
+    for folder in ["", "run"] {
+        std::os::unix::fs::chown(sandbox.path(folder), Some(USER), Some(USER)).unwrap();
+    }
+    let start = |options: &str| {
+        let script = format!("ulimit -l 0; exec ./fleetprof record {options}");
+        Running::start(sandbox.command("sh").uid(USER).gid(USER).args(["-c", &script]))
+    };
+    let mut first = start("--frequency 199 --stack-size 64KiB -o first -- ./named done");
+    wait_until("the warning", || {
+        first.stderr().contains("sample buffers are only 256 KiB for each CPU")
+    });
+    let second = start("--stack-size 64KiB -- ./named 0.1").finish();
+    second.says("raise `ulimit -l` or kernel.perf_event_mlock_kb");
+    start("--frequency 199 --stack-size 4KiB -o third -- ./named 0.5").finish().exits(0);
+    sandbox.touch("done");
+    first.finish().exits(0);
+    sandbox.tables("third").expect(&["spin_named", "outer", "main"], "complete");
+
+    // The test's own process is another user's, and the cgroup's events need more privilege.
+    start(&format!("--pid {}", std::process::id()))
+        .finish()
+        .exits(125)
+        .says("run as its user or as root");
+    let Some(cgroup) = Cgroup::new() else { return };
+    start(&format!("--cgroup {}", cgroup.name))
+        .finish()
+        .exits(125)
+        .says("kernel.perf_event_paranoid=0");
+}
+
+#[test]
+fn two_thousand_threads_raise_the_soft_file_limit_or_name_the_number_needed() {
+    if !machine_has(
+        "a high limit on open files",
+        "test $(ulimit -Hn) -gt $(( $(nproc --all) * 4200 + 500 ))",
+    ) {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    sandbox.build("threads", &[]);
+    let target = sandbox.shell("exec ./threads idle 2000");
+    wait_until("its threads", || sandbox.has("ready"));
+    let record = format!("fleetprof record --pid {}", target.pid());
+    let mut soft = sandbox.shell(&format!("ulimit -Sn 1024; {record} -o out"));
+    sandbox.wait_for_nodes("out", "processes", |_, listed| listed.contains("\"threads\":2001"));
+    sandbox.run("stop").exits(0);
+    soft.finish().exits(0);
+    assert_eq!(sandbox.tables("out").node_statuses(), ["complete"]);
+
+    let refused = sandbox.shell(&format!("ulimit -n 1024; {record}")).finish().exits(125);
+    refused.says("attaching to 2001 threads needs ").says("the limit is 1024; raise `ulimit -Hn`");
+    assert_eq!(
+        sandbox.script("ulimit -Sn 1024; fleetprof record -- sh -c 'ulimit -Sn'").stdout,
+        "1024\n"
+    );
+}
+
+#[test]
+fn short_lives_are_missed_aloud_by_events_on_threads_and_seen_by_those_on_a_cgroup() {
+    let sandbox = Sandbox::new();
+    sandbox.build("named", &[]);
+    let said =
+        sandbox.run(&format!("record -q --frequency 99 -o missed -- {SHORT_LIVES}")).exits(0);
+    said.says("much of the counted CPU time went unsampled").says("use --cgroup");
+    let node = &sandbox.tables("missed").nodes[0];
+    assert!(
+        node.sampled_cpu_ns < node.counted_cpu_ns.unwrap() / 2 && node.exited_threads > 1500,
+        "{node:?}"
+    );
+
+    assert!(!sandbox.run("record -o long -- ./named 0.5").exits(0).stderr.contains("--cgroup"));
+    let node = &sandbox.tables("long").nodes[0];
+    assert!((490..700).contains(&(node.counted_cpu_ns.unwrap() / 1_000_000)), "{node:?}");
+
+    let Some(cgroup) = Cgroup::new() else { return };
+    // Threads made in a cgroup inherit nothing, which also spares them the cost of that.
+    sandbox.build("threads", &[]);
+    let mut record = sandbox.start(&format!("record -o seen --cgroup {}", cgroup.folder.display()));
+    sandbox.wait_for_state("seen", "running");
+    sandbox.script(&format!("{0} {SHORT_LIVES}; {0} ./threads churn 10000", cgroup.enter()));
+    sandbox.run("stop").exits(0);
+    assert!(!record.finish().exits(0).stderr.contains("use --cgroup"));
+    let tables = sandbox.tables("seen");
+    let node = &tables.nodes[0];
+    assert!(node.sampled_cpu_ns > node.counted_cpu_ns.unwrap() * 7 / 10, "{node:?}");
+    for process in ["true", "threads"] {
+        assert!(
+            tables
+                .samples
+                .iter()
+                .filter(|sample| sample.process.as_deref() == Some(process))
+                .count()
+                > 50
+        );
+    }
+}
+
+#[test]
+fn counted_time_keeps_to_the_windows() {
+    let sandbox = Sandbox::new();
+    sandbox.build("named", &[]);
+    sandbox
+        .run("record --window 0.5s..1s --window 2s..2.5s --kill -o out -- ./named done")
+        .exits(0);
+    let node = &sandbox.tables("out").nodes[0];
+    let counted = node.counted_cpu_ns.unwrap();
+    assert!(
+        counted <= 1_010_000_000
+            && (0.6..1.5).contains(&(node.sampled_cpu_ns as f64 / counted as f64)),
+        "{node:?}"
+    );
+}

@@ -1,0 +1,41 @@
+//! A cgroup of the test's own, so that nothing else is ever sampled.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use super::machine_has;
+
+const FIND_HIERARCHY: &str =
+    "{ findmnt -nt cgroup -O perf_event -o TARGET; findmnt -nt cgroup2 -o TARGET; } | head -n 1";
+
+pub struct Cgroup {
+    pub folder: PathBuf,
+    pub name: String,
+}
+
+impl Cgroup {
+    #[track_caller]
+    pub fn new() -> Option<Self> {
+        let probe = format!("test $(id -u) = 0 && test -w \"$({FIND_HIERARCHY})\"");
+        machine_has("root, and a cgroup file system", &probe).then(|| {
+            let found = Command::new("sh").args(["-c", FIND_HIERARCHY]).output().unwrap().stdout;
+            let name = format!("fleetprof-test-{:x}", fastrand::u64(..));
+            let folder = PathBuf::from(String::from_utf8(found).unwrap().trim()).join(&name);
+            fs::create_dir(&folder).unwrap();
+            Self { folder, name }
+        })
+    }
+
+    /// Shell words that run what follows them inside the cgroup.
+    pub fn enter(&self) -> String {
+        format!("sh -c 'echo $$ > {}/cgroup.procs; exec \"$@\"' -", self.folder.display())
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir(self.folder.join("inner"));
+        let _ = fs::remove_dir(&self.folder);
+    }
+}
