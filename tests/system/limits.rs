@@ -53,16 +53,22 @@ fn kept_and_lost_samples_add_up_on_each_cpu() {
 fn after_records_of_mappings_are_lost_a_process_is_read_afresh() {
     let sandbox = Sandbox::new();
     sandbox.script(
-        "$CC $SRC/threads.c -o threads; for name in a b; do $CC -no-pie -DNAME=spin_$name $SRC/named.c -o $name; done",
+        "$CC $SRC/threads.c -o threads; for name in a b c; do $CC -no-pie -DNAME=spin_$name $SRC/named.c -o $name; done",
     );
     // The threads fill both CPUs' rings, so the exec that follows goes unrecorded.
-    let work = "./a go ./b done & ./a 0.1; stall; for cpu in 0 1; do taskset -c $cpu ./threads churn 8000; done
-        touch go; until grep -qx b /proc/$!/comm; do :; done; touch over; ./a continued; ./a 0.5; touch done; wait";
+    let work = "./a go ./b done & ./c 0.1; stall; for cpu in 0 1; do taskset -c $cpu ./threads churn 8000; done
+        touch go; until grep -qx b /proc/$!/comm; do :; done; ./c 0.2; touch over; ./c continued; ./c 0.5; touch done; wait";
     record_with_stalled_agent(&sandbox, "--stacks none", work);
     let tables = sandbox.tables("out");
     assert!(tables.nodes[0].lost_sideband > 0);
     let after = tables.expect(&["spin_b"], "leaf");
     assert!(after.iter().all(|sample| sample.process.as_deref() == Some("b")));
+    // Both programs load at one address, so a guess either way would put one's names in the other's time.
+    let go = sandbox.path("go").metadata().unwrap().modified().unwrap();
+    let go_ns = go.duration_since(std::time::UNIX_EPOCH).unwrap().as_nanos() as i64;
+    let late =
+        tables.within("spin_a").into_iter().filter(|sample| sample.time_ns > go_ns + 20_000_000);
+    assert!(late.count() < 5 && after.iter().all(|sample| sample.time_ns > go_ns - 1_000_000));
 }
 
 #[test]
@@ -98,8 +104,8 @@ fn without_locked_memory_rings_shrink_aloud_and_a_second_recording_works_or_name
     first.finish().exits(0);
     sandbox.tables("third").expect(&["spin_named", "outer", "main"], "complete");
 
-    // The test's own process is another user's, and the cgroup's events need more privilege.
-    start(&format!("--pid {}", std::process::id()))
+    let others = sandbox.shell("exec sleep 100");
+    start(&format!("--pid {}", others.pid()))
         .finish()
         .exits(125)
         .says("run as its user or as root");

@@ -54,7 +54,7 @@ fn xz_has_whole_stacks_through_its_stripped_library_which_the_summary_names() {
 fn python_has_whole_stacks_and_a_hint_about_its_own_functions() {
     let Some((sandbox, _)) = check(&PYTHON, 0.99) else { return };
     let tables = sandbox.tables("out");
-    assert!(tables.within("_PyEval_EvalFrameDefault").len() > tables.samples.len() / 25);
+    assert!(tables.under("_PyEval_EvalFrameDefault").len() > tables.samples.len() * 9 / 10);
     assert!(
         matches!(tables.warnings()[..], [hint] if hint.contains("-X perf")),
         "{:?}",

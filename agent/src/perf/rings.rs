@@ -18,8 +18,14 @@ use super::ring_size::{RingSize, allowance};
 use super::{SampledEvent, Totals, descriptor};
 use crate::machine::kernel_setting;
 
+const HEADER_BYTES: usize = 8;
+
+/// A mapping with a path of some hundreds of bytes.
+const LONGEST_SIDEBAND: usize = 1024;
+
 struct Ring {
     sampler: Sampler,
+    bytes: usize,
     cpu: u16,
     /// [`Loss::Ring`] for samples and [`Loss::Sideband`] for sideband.
     overflow: Loss,
@@ -106,11 +112,14 @@ impl Rings {
     }
 
     /// Empties every ring. Records come out ring by ring, not in order of time.
-    pub fn drain(&mut self, mut keep: impl FnMut(Record), account: &mut Account) {
+    /// Returns whether sideband may have been lost, which the kernel admits only with the next record.
+    pub fn drain(&mut self, mut keep: impl FnMut(Record), account: &mut Account) -> bool {
+        let mut lacks_sideband = false;
         for ring in &mut self.rings {
-            let mut lost = 0;
+            let (mut lost, mut bytes) = (0, 0);
             while let Some(raw) = ring.sampler.next_record() {
                 let body = raw.to_contiguous();
+                bytes += HEADER_BYTES + body.len();
                 match records::parse(raw.ty(), raw.misc(), &body, ring.cpu, self.stacks) {
                     Some(Parsed::Record(record)) => keep(record),
                     Some(Parsed::Lost(count)) => lost += count,
@@ -120,7 +129,10 @@ impl Rings {
                 }
             }
             ring.count_lost(lost, account);
+            lacks_sideband |= ring.overflow == Loss::Sideband
+                && (lost > 0 || bytes + LONGEST_SIDEBAND > ring.bytes);
         }
+        lacks_sideband
     }
 
     /// The kernel announces a loss only with the next record, so one at the very end must be read.
@@ -153,7 +165,7 @@ fn open_all(cpus: &[u16], size: RingSize) -> Result<Vec<Ring>, Refusal> {
         for (overflow, bytes, watermark) in kinds {
             let event = owner.one_cpu(cpu.into()).wakeup_watermark(watermark).build();
             let sampler = event.map_err(Refusal::Open)?.sampled(bytes).map_err(Refusal::Map)?;
-            rings.push(Ring { sampler, cpu, overflow, lost_so_far: 0 });
+            rings.push(Ring { sampler, bytes, cpu, overflow, lost_so_far: 0 });
         }
     }
     Ok(rings)

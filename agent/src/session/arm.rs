@@ -15,8 +15,9 @@ use fleetprof_shared::threads::lock;
 use rustix::process::Rlimit;
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::drain::{Drain, queue};
+use super::drain::Drain;
 use super::pipeline::Pipeline;
+use super::rounds::queue;
 use super::{Session, command, watch};
 use crate::collect::hotspots;
 use crate::machine::{online_cpus, present_cpus};
@@ -93,7 +94,7 @@ impl Session {
         session.state().progress.unmatched = session.armed.unmatched.clone();
         session.take_findings(findings);
 
-        let (rounds_in, rounds_out) = queue();
+        let (rounds_in, rounds_out) = queue()?;
         let (go, wait_for_go) = mpsc::channel();
         // Events on a whole CPU count its idle time too.
         let counts_time =

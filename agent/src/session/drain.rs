@@ -2,11 +2,10 @@
 
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
-use fleetprof_shared::batch::{Account, Loss, Pid};
+use fleetprof_shared::batch::{Account, Loss};
 use fleetprof_shared::clock::node_now;
 use fleetprof_shared::steering::{ABANDONED_AFTER, Directive, Launch};
 use fleetprof_shared::threads::lock;
@@ -14,48 +13,19 @@ use fleetprof_shared::time::{NodeTime, Span, push_merged};
 
 use super::Session;
 use super::counted::CountedTime;
+use super::rounds::{Round, RoundSender};
 use crate::machine::thread_cpu_ns;
 use crate::perf::{Change, Record, Rings, Sources};
 
 /// The longest sleep.
 const ROUND: Duration = Duration::from_millis(200);
 
-/// The sleep while sideband is waiting for its turn. It bounds how long a new binary goes unopened,
-/// and how often a storm of forks wakes us.
-const SHORT_ROUND: Duration = Duration::from_millis(15);
+/// The sleep just after sideband. It bounds how long a new binary goes unopened, and how often a
+/// storm of forks wakes us.
+const SHORT_ROUND: Duration = Duration::from_millis(10);
 
 /// A record is stamped a moment before it reaches its ring.
 const IN_FLIGHT: Duration = Duration::from_millis(5);
-
-/// Samples are dropped, and counted, while this much waits for the pipeline.
-const QUEUE_BYTES: usize = 128 << 20;
-
-/// One pass over all the rings.
-pub struct Round {
-    pub records: Vec<Record>,
-    /// Processes that were running before their events were opened.
-    pub found: Vec<Pid>,
-    pub account: Account,
-    bytes: usize,
-}
-
-pub struct RoundSender(mpsc::Sender<Round>, Arc<AtomicUsize>);
-pub struct RoundReceiver(mpsc::Receiver<Round>, Arc<AtomicUsize>);
-
-pub fn queue() -> (RoundSender, RoundReceiver) {
-    let ((sender, receiver), queued) = (mpsc::channel(), Arc::new(AtomicUsize::new(0)));
-    (RoundSender(sender, queued.clone()), RoundReceiver(receiver, queued))
-}
-
-impl Iterator for RoundReceiver {
-    type Item = Round;
-
-    fn next(&mut self) -> Option<Round> {
-        let round = self.0.recv().ok()?;
-        self.1.fetch_sub(round.bytes, Ordering::Relaxed);
-        Some(round)
-    }
-}
 
 pub struct Drain {
     session: Arc<Session>,
@@ -208,7 +178,7 @@ impl Drain {
         };
 
         self.has_fresh_sideband = false;
-        let room = QUEUE_BYTES.saturating_sub(self.rounds.1.load(Ordering::Relaxed));
+        let room = self.rounds.room();
         let (mut records, mut bytes, mut dropped) = (Vec::new(), 0, 0);
         let keep = |record: Record| {
             match &record.change {
@@ -220,7 +190,7 @@ impl Drain {
             bytes += size_of::<Record>();
             records.push(record);
         };
-        self.rings.drain(keep, &mut account);
+        let lacks_sideband = self.rings.drain(keep, &mut account);
         account.lose(Loss::Queue, dropped);
         if is_last {
             self.rings.final_losses(&lock(&self.sources).totals(), &mut account);
@@ -228,8 +198,14 @@ impl Drain {
 
         let cpu_ns = thread_cpu_ns();
         account.agent_cpu_ns = cpu_ns - std::mem::replace(&mut self.cpu_reported_ns, cpu_ns);
-        self.rounds.1.fetch_add(bytes, Ordering::Relaxed);
-        if self.rounds.0.send(Round { records, found, account, bytes }).is_err() {
+        if !self.rounds.send(Round {
+            records,
+            found,
+            lacks_sideband,
+            account,
+            bytes,
+            ..Round::default()
+        }) {
             self.session.halt("its agent's pipeline failed");
         }
     }

@@ -1,6 +1,7 @@
-//! One recording on this node. It outlives connections, and runs on three threads:
+//! One recording on this node. It outlives connections, and runs on four threads:
 //!
 //! - `drain` follows the timeline and empties the rings. It never waits on disk or network.
+//! - `scout` opens each newly mapped file at once.
 //! - `pipeline` orders, unwinds, interns and spools.
 //! - `target` lets the command go and is the only one to wait for it, or else keeps looking for
 //!   what to attach to.
@@ -11,6 +12,7 @@ mod counted;
 mod drain;
 mod pipeline;
 mod registry;
+mod rounds;
 mod watch;
 
 use std::fs::File;

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use fleetprof_shared::batch::{Account, BatchKey, Loss, Pid};
+use fleetprof_shared::batch::{Account, BatchKey, Loss, Pid, SEGMENT_BATCHES, SEGMENT_ENTRIES};
 use fleetprof_shared::clock::node_now;
 use fleetprof_shared::time::NodeTime;
 
 use super::Session;
-use super::drain::{Round, RoundReceiver};
+use super::rounds::{Round, RoundReceiver};
 use crate::machine::thread_cpu_ns;
 use crate::perf::Sorter;
 use crate::stacks::{Origin, Scope, StackBuilder};
@@ -20,11 +20,6 @@ const SEAL_AT_SAMPLES: usize = 100_000;
 
 /// How often the list of processes for `status` is made.
 const LIST_EVERY: Duration = Duration::from_millis(100);
-
-/// A segment ends at either limit. They bound the dictionaries' memory on both sides, and what
-/// one damaged batch can cost.
-const SEGMENT_BATCHES: u32 = 600;
-const SEGMENT_ENTRIES: usize = 250_000;
 
 pub struct Pipeline {
     session: Arc<Session>,
@@ -79,9 +74,9 @@ impl Pipeline {
         self.session.end_survivors_if_asked();
     }
 
-    fn take(&mut self, Round { records, found, account, .. }: Round) {
+    fn take(&mut self, Round { records, found, catches, lacks_sideband, account, .. }: Round) {
         self.sorter.add(records);
-        self.stacks.begin_round(account.losses.iter().any(|(loss, _)| *loss == Loss::Sideband));
+        self.stacks.begin_round(catches, lacks_sideband);
         found.into_iter().for_each(|pid| self.stacks.adopt(pid, self.sorter.upcoming()));
         self.apply_until(account.until);
         if account.until.since(self.listed_at) >= LIST_EVERY {

@@ -38,6 +38,10 @@ impl AddressSpace {
         self.regions.remove(addresses);
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.regions.is_empty()
+    }
+
     pub fn find(&self, address: u64) -> Option<Place> {
         let &(module, bias) = self.regions.get(address)?;
         Some(Place::new(module, address.wrapping_sub(bias)))

@@ -8,6 +8,7 @@ mod names;
 mod process;
 mod processes;
 mod range_map;
+mod scout;
 mod snapshot;
 mod unwind;
 
@@ -20,6 +21,8 @@ use fleetprof_shared::digest::Digest;
 use fleetprof_shared::messages::ProcessInfo;
 use fleetprof_shared::plan::StackMode;
 use fleetprof_shared::time::NodeTime;
+
+pub use scout::{Catch, Scout};
 
 use crate::perf::{Change, Record, StackSample};
 use crate::target::Containers;
@@ -96,11 +99,17 @@ impl StackBuilder {
         }
     }
 
-    pub fn begin_round(&mut self, sideband_was_lost: bool) {
+    pub fn begin_round(&mut self, catches: Vec<Catch>, lacks_sideband: bool) {
         self.round += 1;
-        if sideband_was_lost {
-            self.processes.each().for_each(|process| process.is_described = false);
+        for catch in catches {
+            match catch {
+                Catch::File(identity, key, file) => self.modules.adopt(identity, key, file),
+                Catch::MapFolder(pid, folder) => {
+                    drop(self.processes.map_folders.insert(pid, folder))
+                }
+            }
         }
+        self.processes.begin_round(lacks_sideband);
     }
 
     /// Takes in a process that was running before its events were opened.

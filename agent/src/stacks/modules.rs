@@ -55,12 +55,11 @@ impl Default for Modules {
 impl Modules {
     /// Holds the file open from now on. `relatives` are the process and then its ancestors.
     pub fn identify(&mut self, relatives: &[Pid], mapping: &Mapping, at: NodeTime) -> ModuleId {
-        if mapping.file.inode == 0 && !mapping.is_vdso() {
-            return ANONYMOUS;
-        }
         // Without the generation, btrfs gives different files of two snapshots one identity.
         let known = self.by_identity.get(&mapping.file).copied();
-        let trusted = known.filter(|_| mapping.file.generation.is_some() || mapping.is_vdso());
+        let is_file = mapping.file.inode != 0;
+        let trusted =
+            known.filter(|_| mapping.is_vdso() || (is_file && mapping.file.generation.is_some()));
         if let Some(id) = trusted.filter(|id| self.file(*id).is_some_and(|file| file.is_intact())) {
             return id;
         }
@@ -87,6 +86,13 @@ impl Modules {
         };
         self.by_identity.insert(mapping.file, id);
         id
+    }
+
+    /// Takes in a file that was opened ahead of its record's turn.
+    pub fn adopt(&mut self, identity: FileIdentity, key: FileKey, file: Box<MappedFile>) {
+        let id = self.by_key.get(&key).copied().unwrap_or_else(|| self.add(Entry::File(file)));
+        self.by_key.insert(key, id);
+        self.by_identity.insert(identity, id);
     }
 
     pub fn function(&mut self, module: &'static str, name: &Rc<str>) -> ModuleId {

@@ -8,7 +8,7 @@ use fleetprof_shared::time::NodeTime;
 use rustc_hash::FxHashMap;
 
 use super::address_space::AddressSpace;
-use super::names::Generated;
+use super::names::{Generated, MapFolder};
 use super::unwind::{StackTops, ThreadStarts};
 use crate::perf::StackSample;
 
@@ -94,8 +94,14 @@ impl Process {
     }
 
     pub fn generated(&mut self) -> &Rc<RefCell<Generated>> {
+        self.generated_in(None)
+    }
+
+    /// The first call takes hold of the folder for its perf map, unless that was done earlier.
+    pub fn generated_in(&mut self, folder: Option<MapFolder>) -> &Rc<RefCell<Generated>> {
         self.own_code.get_or_insert_with(|| {
-            Rc::new(Generated::new(self.pid, self.began, self.inherited_code.take()).into())
+            let folder = folder.or_else(|| MapFolder::of(self.pid));
+            Rc::new(Generated::new(folder, self.began, self.inherited_code.take()).into())
         })
     }
 

@@ -9,8 +9,9 @@ use fleetprof_shared::messages::ProcessInfo;
 use fleetprof_shared::time::NodeTime;
 use rustc_hash::FxHashMap;
 
-use super::address_space::AddressSpace;
+use super::address_space::{AddressSpace, Place};
 use super::modules::{ANONYMOUS, Modules};
+use super::names::MapFolder;
 use super::process::{Process, Thread};
 use super::snapshot::Snapshot;
 use crate::perf::{Change, Mapping, Record};
@@ -19,13 +20,17 @@ use crate::perf::{Change, Mapping, Record};
 const LINGER: Duration = Duration::from_secs(2);
 
 /// How many ancestors' views of the file system are tried for a process that has gone.
-const ANCESTORS: usize = 3;
+pub const ANCESTORS: usize = 3;
 
 #[derive(Default)]
 pub struct Processes {
     all: FxHashMap<Pid, Process>,
     /// When each lost its last thread, in that order.
     exited: VecDeque<(NodeTime, Pid)>,
+    /// Opened ahead of the records of the mappings that call for them.
+    pub map_folders: FxHashMap<Pid, MapFolder>,
+    /// Records of this round were lost.
+    lacks_records: bool,
 }
 
 impl Processes {
@@ -35,6 +40,14 @@ impl Processes {
 
     pub fn each(&mut self) -> impl Iterator<Item = &mut Process> {
         self.all.values_mut()
+    }
+
+    /// A lost record may have changed anything, at any time in its round. So in that round only
+    /// what `/proc` confirms is kept, and in the next all is read afresh.
+    pub fn begin_round(&mut self, lacks_records: bool) {
+        if std::mem::replace(&mut self.lacks_records, lacks_records) || lacks_records {
+            self.each().for_each(|process| process.is_described = false);
+        }
     }
 
     /// The process, and then its nearest ancestors.
@@ -59,13 +72,14 @@ impl Processes {
         let (module, process) = (modules.identify(&relatives, mapping, at), self.get(pid));
         Rc::make_mut(&mut process.space).map(mapping, module);
         if module == ANONYMOUS {
-            // This takes hold of the folder for its perf map, while the process is there.
-            process.generated();
+            let folder = self.map_folders.remove(&pid);
+            self.get(pid).generated_in(folder);
         }
     }
 
     /// Whichever thread called `exec` becomes the only one, under the process's own ID.
     pub fn exec(&mut self, pid: Pid, name: String, at: NodeTime) {
+        let is_described = !self.lacks_records;
         let process = self.get(pid);
         let (parent, is_ignored) = (process.parent, process.is_ignored);
         *process = Process {
@@ -73,7 +87,7 @@ impl Processes {
             parent,
             began: at,
             is_ignored,
-            is_described: true,
+            is_described,
             is_loading: true,
             ..Process::default()
         };
@@ -85,7 +99,8 @@ impl Processes {
         let from = self.get(parent);
         let name = from.thread_name(parent_thread).map(str::to_owned);
         if pid != parent {
-            let child = from.child(pid, at, name.clone());
+            let mut child = from.child(pid, at, name.clone());
+            child.is_described &= !self.lacks_records;
             self.all.insert(pid, child);
         }
         self.get(pid).threads.insert(tid, Thread::named(name));
@@ -127,11 +142,16 @@ impl Processes {
         let Some(snapshot) = snapshot else { return self.retire_if_empty(pid, at) };
 
         let (mut space, mut generates_code) = (AddressSpace::default(), false);
+        let before = Some(self.get(pid).space.clone())
+            .filter(|space| self.lacks_records && !space.is_empty());
         for mapping in &snapshot.mappings {
             let module = modules.identify(&[snapshot.seen_through], mapping, at);
             // The page of old system calls is in every process, and is nobody's generated code.
             generates_code |= module == ANONYMOUS && mapping.path.as_os_str() != "[vsyscall]";
-            space.map(mapping, module);
+            let place = Place { module, offset: mapping.offset };
+            if before.as_ref().is_none_or(|before| before.find(mapping.start) == Some(place)) {
+                space.map(mapping, module);
+            }
         }
         for change in changes() {
             if let Change::Mapped(later) = change {

@@ -38,6 +38,10 @@ impl<T: Clone> RangeMap<T> {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.ranges.is_empty()
+    }
+
     pub fn get(&self, address: u64) -> Option<&T> {
         let (_, (end, value)) = self.ranges.range(..=address).next_back()?;
         (address < *end).then_some(value)

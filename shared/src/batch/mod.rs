@@ -16,6 +16,11 @@ use crate::digest::Digest;
 use crate::elf::Identity;
 use crate::time::{NodeTime, Span, push_merged};
 
+/// A segment ends at either limit. They bound the dictionaries' memory on both sides, and what
+/// one damaged batch can cost.
+pub const SEGMENT_BATCHES: u32 = 600;
+pub const SEGMENT_ENTRIES: usize = 250_000;
+
 /// With the recording and the node, names a batch. Batches are sealed in the order of their keys.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct BatchKey {

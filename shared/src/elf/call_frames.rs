@@ -78,7 +78,7 @@ fn address_size(elf: &Elf) -> u8 {
 /// The way that the C++ runtime finds it, which works without section headers.
 fn eh_frame_by_header(elf: &Elf) -> Option<u64> {
     let address = elf.eh_frame_hdr?;
-    let bytes = elf.loaded_bytes(address..address.saturating_add(32))?;
+    let bytes = elf.loaded_bytes(address..u64::MAX)?;
     let bases = BaseAddresses::default().set_eh_frame_hdr(address);
     let header = EhFrameHdr::new(&bytes, LittleEndian).parse(&bases, address_size(elf)).ok()?;
     header.eh_frame_ptr().direct().ok()

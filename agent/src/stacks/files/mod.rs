@@ -9,7 +9,6 @@ mod root;
 
 use std::fs::File;
 use std::path::PathBuf;
-use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -29,7 +28,7 @@ pub struct MappedFile {
     path: PathBuf,
     held: Result<HeldFile>,
     /// Where to look for debug files, even after the process has gone.
-    root: Option<Rc<Root>>,
+    root: Option<Arc<Root>>,
     /// These three are worked out at the first sample, which most libraries never get.
     debug_files: Option<DebugFiles>,
     tables: Option<Option<UnwindTables>>,

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
-use std::rc::{Rc, Weak};
+use std::sync::{Arc, Weak};
 
 use anyhow::{Context, Error, Result, anyhow};
 use fleetprof_shared::batch::Pid;
@@ -41,6 +41,9 @@ pub struct Opener {
 
 impl Opener {
     pub fn open(&self, relatives: &[Pid], mapping: &Mapping, at: NodeTime) -> Sighting {
+        if mapping.file.inode == 0 && !mapping.is_vdso() {
+            return Sighting::Generated;
+        }
         let opened = if mapping.is_vdso() { vdso() } else { find(relatives, mapping, at) };
         let path = mapping.path.as_os_str().as_bytes();
         match opened.and_then(|file| Ok((file.metadata()?, file))) {
@@ -60,8 +63,8 @@ impl Opener {
     ) -> Box<MappedFile> {
         let shared = self.last_root.as_ref().filter(|(pid, _)| Some(pid) == relatives.first());
         let root = shared.and_then(|(_, root)| root.upgrade()).or_else(|| {
-            let root = Rc::new(relatives.iter().find_map(|pid| Root::of(*pid))?);
-            self.last_root = Some((relatives[0], Rc::downgrade(&root)));
+            let root = Arc::new(relatives.iter().find_map(|pid| Root::of(*pid))?);
+            self.last_root = Some((relatives[0], Arc::downgrade(&root)));
             Some(root)
         });
         Box::new(MappedFile {

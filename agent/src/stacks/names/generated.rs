@@ -3,11 +3,11 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use fleetprof_shared::batch::{GeneratedCode, JIT_MODULE, LateName, Pid};
+use fleetprof_shared::batch::{GeneratedCode, JIT_MODULE, LateName};
 use fleetprof_shared::time::NodeTime;
 use rustc_hash::FxHashSet;
 
-use super::perf_map::{Function, PerfMap};
+use super::perf_map::{Function, MapFolder, PerfMap};
 use crate::stacks::address_space::Place;
 use crate::stacks::modules::{ModuleId, Modules};
 
@@ -30,9 +30,13 @@ pub struct Generated {
 }
 
 impl Generated {
-    pub fn new(pid: Pid, began: NodeTime, inherited: Option<Rc<RefCell<Self>>>) -> Self {
+    pub fn new(
+        folder: Option<MapFolder>,
+        began: NodeTime,
+        inherited: Option<Rc<RefCell<Self>>>,
+    ) -> Self {
         Self {
-            map: PerfMap::of(pid, began),
+            map: folder.map(|folder| PerfMap::new(folder, began)),
             inherited,
             unnamed_code: None,
             unnamed: FxHashSet::default(),

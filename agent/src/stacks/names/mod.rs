@@ -6,3 +6,4 @@ mod perf_map;
 
 pub use generated::{Generated, Notes};
 pub use kernel::KernelNames;
+pub use perf_map::MapFolder;

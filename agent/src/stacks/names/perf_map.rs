@@ -31,11 +31,26 @@ pub struct Function {
     pub name: Rc<str>,
 }
 
-pub struct PerfMap {
+/// Where a process's map would be.
+pub struct MapFolder {
     /// The process's own `/tmp`, which this keeps readable after its namespace has gone.
-    folder: File,
+    handle: File,
     file_name: String,
     owner: u32,
+}
+
+impl MapFolder {
+    /// `None` if the process has gone.
+    pub fn of(pid: Pid) -> Option<Self> {
+        let status = Process::new(pid.0).ok()?.status().ok()?;
+        let own_pid = status.nspid.and_then(|ids| ids.last().copied()).unwrap_or(pid.0);
+        let handle = Root::of(pid)?.look_at("/tmp".as_ref())?;
+        Some(Self { handle, file_name: format!("perf-{own_pid}.map"), owner: status.euid })
+    }
+}
+
+pub struct PerfMap {
+    folder: MapFolder,
     /// A file last written before this was left by another process with the same pid.
     began_ns: i64,
     read_up_to: u64,
@@ -44,19 +59,15 @@ pub struct PerfMap {
 }
 
 impl PerfMap {
-    /// The file need not exist yet. `None` if the process has gone.
-    pub fn of(pid: Pid, began: NodeTime) -> Option<Self> {
-        let status = Process::new(pid.0).ok()?.status().ok()?;
-        let own_pid = status.nspid.and_then(|ids| ids.last().copied()).unwrap_or(pid.0);
-        Some(Self {
-            folder: Root::of(pid)?.look_at("/tmp".as_ref())?,
-            file_name: format!("perf-{own_pid}.map"),
-            owner: status.euid,
+    /// The file need not exist yet.
+    pub fn new(folder: MapFolder, began: NodeTime) -> Self {
+        Self {
+            folder,
             began_ns: began.0 + wall_shift_ns() - CLOCK_SLACK_NS,
             read_up_to: 0,
             tail: Vec::new(),
             functions: RangeMap::default(),
-        })
+        }
     }
 
     pub fn has_entries(&self) -> bool {
@@ -68,13 +79,14 @@ impl PerfMap {
         let mut fault = None;
         let file = self.open().map_err(|cause| fault = Some(cause)).ok().flatten();
         let has_more = file.is_some_and(|file| self.read_from(&file, &mut fault));
-        *warning = fault.map(|cause| format!("/tmp/{} {cause}", self.file_name));
+        *warning = fault.map(|cause| format!("/tmp/{} {cause}", self.folder.file_name));
         has_more
     }
 
     fn open(&self) -> Result<Option<File>, &'static str> {
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let opened = openat(&self.folder, &self.file_name, flags, Mode::empty()).map(File::from);
+        let opened = openat(&self.folder.handle, &self.folder.file_name, flags, Mode::empty())
+            .map(File::from);
         let Some((found, handle)) =
             opened.ok().and_then(|file| file.metadata().ok().zip(Some(file)))
         else {
@@ -82,7 +94,7 @@ impl PerfMap {
         };
         match reopen_for_reading(&handle) {
             _ if found.mtime() * 1_000_000_000 + found.mtime_nsec() < self.began_ns => Ok(None),
-            _ if found.uid() != self.owner => {
+            _ if found.uid() != self.folder.owner => {
                 Err("is ignored, because it is not its process's user's")
             }
             _ if found.len() > LARGEST_MAP => Err("is larger than 512 MiB, so the rest is ignored"),

@@ -18,7 +18,7 @@ use crate::perf::{Sources, Subject, is_denial};
 /// A thread born during a pass inherits events only if its parent had them by then, so the next
 /// pass opens its own. One that has both is sampled twice, and the pipeline drops the copies.
 /// A program that never stops making threads would keep the passes going, hence the limit.
-const MOST_PASSES: usize = 4;
+const MOST_PASSES: usize = 5;
 
 /// For a `clone` that was under way when its thread got events, and so inherited none.
 const CLONE_TIME: Duration = Duration::from_millis(3);
@@ -47,12 +47,16 @@ pub fn attach(
 ) -> Result<Vec<Pid>, Problem> {
     let (mut tried, mut denied, mut attached) = (FxHashSet::default(), Vec::new(), Vec::new());
     for pass in 0..MOST_PASSES {
-        let processes = if follow_children { with_descendants(roots) } else { roots.to_vec() };
+        // The children of a process that is denied are no business of ours.
+        let allowed: Vec<_> =
+            roots.iter().copied().filter(|root| pass == 0 || attached.contains(root)).collect();
+        let processes =
+            if follow_children && pass > 0 { with_descendants(&allowed) } else { allowed };
         let threads_of =
             |pid: Pid| numbers_in(&format!("/proc/{}/task", pid.0)).map(move |tid| (pid, Tid(tid)));
         let mut threads: Vec<_> = processes.into_iter().flat_map(threads_of).collect();
         threads.retain(|(pid, tid)| !denied.contains(pid) && tried.insert(*tid));
-        if threads.is_empty() {
+        if threads.is_empty() && pass > 0 {
             break;
         }
         let each = lock(sources).descriptors_each();
@@ -83,7 +87,7 @@ pub fn attach(
              privileges; run as its user or as root",
             stat.comm, stat.pid
         );
-        if attached.is_empty() {
+        if !roots.iter().any(|root| attached.contains(root)) {
             return Err(Problem::failure(message));
         }
         findings.warnings.push(message);

@@ -5,13 +5,15 @@ use std::sync::Arc;
 use addr2line::{Context, LookupContinuation, LookupResult, SplitDwarfLoad};
 use anyhow::Result;
 use fleetprof_shared::elf::{Bytes, Elf, shared_bytes};
-use gimli::{Dwarf, DwarfPackage, Reader};
+use gimli::{Dwarf, DwarfPackage, Reader, UnitOffset};
 
 use super::Call;
 use super::demangle::demangle;
 
 pub struct DebugInfo {
     context: Context<Bytes>,
+    /// Until its units have been checked.
+    unchecked: Option<Arc<Dwarf<Bytes>>>,
     /// Read when a unit first turns out to be split.
     packages: Option<Vec<DwarfPackage<Bytes>>>,
     /// The first `.dwo` file that was wanted and not found.
@@ -32,7 +34,13 @@ impl DebugInfo {
         if let Some(supplement) = supplement {
             dwarf.load_sup(|id| supplement.dwarf_section(id, false))?;
         }
-        Ok(Self { context: Context::from_dwarf(dwarf)?, packages: None, missing_split_file: None })
+        let dwarf = Arc::new(dwarf);
+        Ok(Self {
+            context: Context::from_arc_dwarf(dwarf.clone())?,
+            unchecked: Some(dwarf),
+            packages: None,
+            missing_split_file: None,
+        })
     }
 
     /// Innermost first, each with the place that it has reached. The last is not inlined.
@@ -53,8 +61,9 @@ impl DebugInfo {
                 }
             };
         };
-        let mut calls = Vec::new();
+        let (mut calls, mut outermost) = (Vec::new(), None);
         while let Some(frame) = frames.next()? {
+            outermost = frame.dw_die_offset;
             let function = frame.function.as_ref().map(|name| name.raw_name()).transpose()?;
             calls.push(Call {
                 function: function.map(|name| demangle(&name)),
@@ -62,7 +71,28 @@ impl DebugInfo {
                 line: frame.location.and_then(|at| at.line),
             });
         }
-        Ok(calls)
+        // addr2line passes over a unit that it cannot parse, in silence.
+        if let Some(dwarf) = self.unchecked.take_if(|_| calls.is_empty()) {
+            let mut headers = dwarf.units();
+            while let Some(header) = headers.next()? {
+                dwarf.unit(header)?;
+            }
+        }
+        Ok(if self.was_dropped(outermost, address)? { Vec::new() } else { calls })
+    }
+
+    /// A linker leaves the debug info of a function that it drops at address zero, from where a
+    /// long one reaches over real code.
+    fn was_dropped(&self, function: Option<UnitOffset>, address: u64) -> Result<bool> {
+        let unit = self.context.find_dwarf_and_unit(address).skip_all_loads();
+        let Some((unit, function)) = unit.zip(function) else { return Ok(false) };
+        let mut ranges = unit.die_ranges(&unit.entry(function)?)?;
+        while let Some(range) = ranges.next()? {
+            if range.begin <= 1 && address < range.end {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 }
 

@@ -25,6 +25,8 @@ struct Symbol {
     /// Into `Symbols::strings`.
     name: Range<usize>,
     is_local: bool,
+    /// Which file it is from.
+    source: usize,
     /// It only chooses, at load time, the function that goes by this name.
     is_resolver: bool,
 }
@@ -34,6 +36,7 @@ pub struct Symbols {
     /// By start, with one name for each, once sorted.
     symbols: Vec<Symbol>,
     strings: Vec<u8>,
+    sources: usize,
 }
 
 /// An entry of a symbol table, of either ELF class.
@@ -92,6 +95,7 @@ impl Symbols {
             });
             outcomes.push(added.context("its .gnu_debugdata section is damaged"));
         }
+        self.sources += 1;
         outcomes.into_iter().collect()
     }
 
@@ -110,7 +114,13 @@ impl Symbols {
                 end.filter(|_| is_defined).zip(name_at(&self.strings, base + name))
             {
                 let is_resolver = kind == STT_GNU_IFUNC;
-                self.symbols.push(Symbol { addresses: start..end, name, is_local, is_resolver });
+                self.symbols.push(Symbol {
+                    addresses: start..end,
+                    name,
+                    is_local,
+                    source: self.sources,
+                    is_resolver,
+                });
             }
         }
         Ok(())
@@ -118,13 +128,15 @@ impl Symbols {
 
     /// Call after the last [`Self::add`].
     pub fn sort(&mut self) {
-        // Of several names for one function, people know `malloc` better than `__libc_malloc`.
+        // Of several names for one function, the binary's own comes first, so that a debug file
+        // renames nothing. Then people know `malloc` better than `__libc_malloc`.
         let strings = &self.strings;
         self.symbols.sort_by_key(|symbol| {
             let name = &strings[symbol.name.clone()];
             let underscores = name.iter().take_while(|byte| **byte == b'_').count();
             (
                 symbol.addresses.start,
+                symbol.source,
                 !symbol.is_resolver,
                 underscores,
                 symbol.is_local,

@@ -1,0 +1,76 @@
+//! The way from the drain to the pipeline. The scout's thread sits in between.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, mpsc};
+use std::{io, thread};
+
+use fleetprof_shared::batch::{Account, Pid};
+
+use crate::machine::thread_cpu_ns;
+use crate::perf::Record;
+use crate::stacks::{Catch, Scout};
+
+/// Samples are dropped, and counted, while this much waits for the pipeline.
+const QUEUE_BYTES: usize = 128 << 20;
+
+/// One pass over all the rings.
+#[derive(Default)]
+pub struct Round {
+    pub records: Vec<Record>,
+    /// Processes that were running before their events were opened.
+    pub found: Vec<Pid>,
+    pub catches: Vec<Catch>,
+    pub lacks_sideband: bool,
+    pub account: Account,
+    pub bytes: usize,
+}
+
+pub struct RoundSender(mpsc::Sender<Round>, Arc<AtomicUsize>);
+pub struct RoundReceiver(mpsc::Receiver<Round>, Arc<AtomicUsize>);
+
+pub fn queue() -> io::Result<(RoundSender, RoundReceiver)> {
+    let ((sender, arriving), (leaving, receiver)) = (mpsc::channel::<Round>(), mpsc::channel());
+    thread::Builder::new().name("scout".into()).spawn(move || {
+        let (mut scout, mut cpu_reported_ns) = (Scout::default(), 0);
+        arriving.into_iter().try_for_each(|mut round| {
+            round.catches = scout.look_over(&round.records);
+            let cpu_ns = thread_cpu_ns();
+            round.account.agent_cpu_ns += cpu_ns - std::mem::replace(&mut cpu_reported_ns, cpu_ns);
+            leaving.send(round).ok()
+        })
+    })?;
+    let queued = Arc::new(AtomicUsize::new(0));
+    Ok((RoundSender(sender, queued.clone()), RoundReceiver(receiver, queued)))
+}
+
+impl RoundSender {
+    pub fn room(&self) -> usize {
+        QUEUE_BYTES.saturating_sub(self.1.load(Ordering::Relaxed))
+    }
+
+    /// Returns whether the pipeline is still there.
+    pub fn send(&self, round: Round) -> bool {
+        self.1.fetch_add(round.bytes, Ordering::Relaxed);
+        self.0.send(round).is_ok()
+    }
+}
+
+impl Iterator for RoundReceiver {
+    type Item = Round;
+
+    /// All the rounds that are waiting, as one. What `/proc` shows now can then be checked against
+    /// every record so far.
+    fn next(&mut self) -> Option<Round> {
+        let mut all = self.0.recv().ok()?;
+        for next in self.0.try_iter() {
+            all.records.extend(next.records);
+            all.found.extend(next.found);
+            all.catches.extend(next.catches);
+            all.lacks_sideband |= next.lacks_sideband;
+            all.account.absorb(next.account);
+            all.bytes += next.bytes;
+        }
+        self.1.fetch_sub(all.bytes, Ordering::Relaxed);
+        Some(all)
+    }
+}

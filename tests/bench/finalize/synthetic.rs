@@ -1,0 +1,237 @@
+//! A raw log of any length, as 16 busy nodes would send it, over the code of a real binary.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, File};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fleetprof::raw_log::{Header, LogWriter, NodeRecord, Outcome, Record, SelectedNode};
+use fleetprof_results::manifest::{FORMAT, Manifest, State};
+use fleetprof_shared::batch::{
+    Batch, BatchKey, Binary, Caller, Content, FileOffset, Frame, Module, Pid, SEGMENT_BATCHES,
+    SEGMENT_ENTRIES, Sample, StackNode, StackStatus, Thread, Tid,
+};
+use fleetprof_shared::clock::{FleetClock, Knot};
+use fleetprof_shared::digest::Digest;
+use fleetprof_shared::elf::Elf;
+use fleetprof_shared::messages::{Armed, CommandState};
+use fleetprof_shared::plan::{Attach, Plan, Sampling, Target, Timing};
+use fleetprof_shared::time::{FleetTime, NodeTime, Span};
+
+pub const STACKS: usize = 100_000;
+const FRAMES: usize = 20_000;
+const NODES: usize = 16;
+const CPUS: usize = 25;
+const PERIOD_NS: i64 = 1_000_000;
+
+/// Each batch has half a second of each CPU.
+const TICKS: usize = 500;
+const START: FleetTime = FleetTime(1_800_000_000_000_000_000);
+
+/// A call tree. Each stack leaves an earlier one part of the way up, and adds one to three frames.
+struct Program {
+    module: Module,
+    offsets: Vec<u64>,
+    /// Each node's caller and frame.
+    tree: Vec<(Option<usize>, usize)>,
+    leaves: Vec<usize>,
+}
+
+impl Program {
+    fn new(binary: &Path, store: &Path, random: &mut fastrand::Rng) -> Self {
+        let bytes = fs::read(binary).unwrap();
+        let content = Content { digest: Digest::of(&bytes), size: bytes.len() as u64 };
+        fs::create_dir_all(store).unwrap();
+        fs::write(store.join(content.digest.to_string()), bytes).unwrap();
+        let identity = Elf::read(Arc::new(File::open(binary).unwrap())).unwrap().identity;
+        let code = identity.code[0];
+        let offsets = (0..FRAMES).map(|_| code.offset + random.u64(..code.size)).collect();
+
+        let mut tree: Vec<_> = (0..12).map(|depth: usize| (depth.checked_sub(1), depth)).collect();
+        let (mut leaves, mut known) = (Vec::new(), HashSet::new());
+        while leaves.len() < STACKS {
+            let (mut node, frame) = (random.usize(11..tree.len()), random.usize(..FRAMES));
+            if known.insert((node, frame)) {
+                for frame in [frame, random.usize(..FRAMES), random.usize(..FRAMES)]
+                    .into_iter()
+                    .take(random.usize(1..=3))
+                {
+                    known.insert((node, frame));
+                    tree.push((Some(node), frame));
+                    node = tree.len() - 1;
+                }
+                leaves.push(node);
+            }
+        }
+        let path = binary.display().to_string();
+        let binary = Binary {
+            path,
+            identity,
+            content: Ok(content),
+            debug_files: Vec::new(),
+            warnings: Vec::new(),
+        };
+        Self { module: Module::Binary(binary.into()), offsets, tree, leaves }
+    }
+}
+
+/// One node's dictionaries, which start afresh as an agent's do.
+#[derive(Default)]
+struct Agent {
+    key: BatchKey,
+    frames: HashMap<usize, u32>,
+    nodes: HashMap<usize, u32>,
+}
+
+impl Agent {
+    fn intern(&mut self, node: usize, program: &Program, batch: &mut Batch) -> u32 {
+        if let Some(id) = self.nodes.get(&node) {
+            return *id;
+        }
+        let (caller, frame) = program.tree[node];
+        let caller = caller.map_or(Caller::None(StackStatus::Complete), |caller| {
+            Caller::Node(self.intern(caller, program, batch))
+        });
+        let next = self.frames.len() as u32;
+        let frame = *self.frames.entry(frame).or_insert_with(|| {
+            batch.frames.push(Frame { module: 0, offset: FileOffset(program.offsets[frame]) });
+            next
+        });
+        batch.stacks.push(StackNode { caller, frame });
+        let next = self.nodes.len() as u32;
+        *self.nodes.entry(node).or_insert(next)
+    }
+
+    /// Every stack is as likely as any other, which is the worst case for caches and dictionaries.
+    fn seal(
+        &mut self,
+        span: Span<NodeTime>,
+        program: &Program,
+        random: &mut fastrand::Rng,
+    ) -> NodeRecord {
+        let mut batch = Batch::default();
+        if self.key.sequence == 0 {
+            let name = || Some("solver".to_owned());
+            let thread = |cpu| Thread {
+                pid: Pid(100),
+                tid: Tid(100 + cpu as i32),
+                process: name(),
+                name: name(),
+                container: None,
+            };
+            (batch.events, batch.modules) =
+                (vec!["cpu-clock".into()], vec![program.module.clone()]);
+            batch.threads = (0..CPUS).map(thread).collect();
+        }
+        for (tick, cpu) in (0..TICKS as i64).flat_map(|tick| (0..CPUS).map(move |cpu| (tick, cpu)))
+        {
+            let time = NodeTime(
+                span.start.0 + tick * PERIOD_NS + cpu as i64 * 30_000 + random.i64(1000..9000),
+            );
+            let stack = self.intern(program.leaves[random.usize(..STACKS)], program, &mut batch);
+            batch.samples.push(Sample {
+                time,
+                cpu: cpu as u16,
+                thread: cpu as u32,
+                event: 0,
+                weight: PERIOD_NS as u64,
+                stack,
+            });
+        }
+        (batch.account.until, batch.account.covered) = (span.end, vec![span]);
+        let key = self.key;
+        self.key.sequence += 1;
+        if self.key.sequence == SEGMENT_BATCHES
+            || self.nodes.len() + self.frames.len() > SEGMENT_ENTRIES
+        {
+            *self = Self {
+                key: BatchKey { segment: key.segment + 1, sequence: 0, ..key },
+                ..Self::default()
+            };
+        }
+        NodeRecord::Batch { key, bytes: batch.encode().unwrap() }
+    }
+}
+
+/// Writes a result as `record --no-finalize` leaves it.
+pub fn write(result: &Path, binary: &Path, samples: usize) {
+    let mut random = fastrand::Rng::with_seed(1);
+    let program = Program::new(binary, &result.join("binaries"), &mut random);
+    let (rounds, round_ns) = ((samples / (NODES * CPUS * TICKS)) as i64, TICKS as i64 * PERIOD_NS);
+    let plan = Plan {
+        target: Target::Attach(Attach::SystemWide),
+        sampling: Sampling::default(),
+        timing: Timing {
+            duration: Some(Duration::from_nanos((rounds * round_ns) as u64)),
+            ..Timing::default()
+        },
+        kill: false,
+        require_all: false,
+        grace: Duration::ZERO,
+        output: Default::default(),
+    };
+    let node = |index| SelectedNode {
+        name: format!("cn{index}").parse().unwrap(),
+        labels: Default::default(),
+        facts: Default::default(),
+    };
+    let (log, timeline) = (LogWriter::create(result).unwrap(), plan.timing.resolve(START));
+    let nodes = (0..NODES).map(node).collect();
+    log.append(Record::Header(Box::new(Header {
+        id: "synthetic".parse().unwrap(),
+        plan,
+        clock: FleetClock::anchor_now(),
+        created: START,
+        nodes,
+    })));
+    log.append(Record::Started(timeline));
+
+    let knot = |node_ns| {
+        let (node, fleet) = (NodeTime(node_ns), FleetTime(START.0 + node_ns));
+        NodeRecord::Knot(Knot {
+            node,
+            fleet,
+            error_ns: 50_000,
+            span_error_ns: 90_000,
+            wall_shift_ns: START.0,
+        })
+    };
+    let to_all = |record: NodeRecord| {
+        (0..NODES).for_each(|node| log.append(Record::Node(node, record.clone())))
+    };
+    [NodeRecord::Armed(Armed::default()), knot(0)].into_iter().for_each(to_all);
+    let mut agents: Vec<_> = (0..NODES).map(|_| Agent::default()).collect();
+    for round in 0..rounds {
+        let span = Span::new(NodeTime(round * round_ns), NodeTime((round + 1) * round_ns));
+        for (node, agent) in agents.iter_mut().enumerate() {
+            log.append(Record::Node(node, agent.seal(span, &program, &mut random)));
+            log.append(Record::Node(node, knot(span.end.0 + 1000)));
+        }
+    }
+    to_all(NodeRecord::Outcome(Outcome {
+        command: CommandState::Detached,
+        all_stored: true,
+        ..Outcome::default()
+    }));
+    tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
+        log.sync().await.unwrap();
+        log.release().await;
+    });
+    let manifest = Manifest {
+        format: FORMAT,
+        recording: "synthetic".into(),
+        fleetprof_version: String::new(),
+        command_line: Vec::new(),
+        plan: Default::default(),
+        state: State::Finished,
+        error: None,
+        nodes: NODES,
+        created_ns: START.0,
+        start_ns: None,
+        end_ns: None,
+        exit_status: Some(0),
+        finalized: false,
+    };
+    manifest.write(result).unwrap();
+}
