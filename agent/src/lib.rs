@@ -8,6 +8,7 @@ mod collect;
 mod link;
 mod machine;
 mod perf;
+mod proc;
 mod session;
 mod signals;
 mod spool;

@@ -1,8 +1,8 @@
 //! Serde values as bytes. This is the only file that knows bincode.
 
 use bincode::config::{Config, standard};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 /// No message or batch section may be larger, so a hostile length cannot exhaust memory.
 pub const LIMIT: usize = 64 << 20;
@@ -16,7 +16,11 @@ pub fn encode<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> anyhow::Result<T> {
-    let (value, used) = bincode::serde::decode_from_slice(bytes, config())?;
+    decode_borrowed(bytes)
+}
+
+pub fn decode_borrowed<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> anyhow::Result<T> {
+    let (value, used) = bincode::serde::borrow_decode_from_slice(bytes, config())?;
     anyhow::ensure!(
         used == bytes.len(),
         "{} bytes follow the end of the value",

@@ -113,7 +113,7 @@ fn finalize_can_be_killed_at_any_point_and_run_again() {
 fn a_running_recording_is_left_alone_and_a_killed_one_is_completed() {
     let sandbox = Sandbox::new();
     sandbox.build("named", &[]);
-    let mut record = sandbox.start("record -o out -- ./named done");
+    let mut record = sandbox.start("record --duration 1h --discard-raw -o out -- ./named done");
     sandbox.wait_for_samples("out");
     sandbox.wait_for_samples("out");
     sandbox.run("finalize out").exits(2).says("still being recorded");
@@ -122,8 +122,14 @@ fn a_running_recording_is_left_alone_and_a_killed_one_is_completed() {
     record.finish();
     sandbox.run("report out").exits(2).says("`fleetprof finalize`");
     sandbox.script("printf torn >> out/raw/log; fleetprof finalize out").says("cut short");
-    sandbox.tables("out").expect(&["spin_named", "outer", "main"], "complete");
-    sandbox.run("report out").exits(0);
+    let tables = sandbox.tables("out");
+    tables.expect(&["spin_named", "outer", "main"], "complete");
+    assert_eq!(tables.recording.end_ns, tables.windows[0].end_ns);
+    sandbox.run("finalize --discard-raw out").exits(125).says("not discarded unread");
+    sandbox.script(
+        "fleetprof report out; fleetprof archive out; fleetprof finalize out.tar.gz -o again",
+    );
+    assert_eq!(sandbox.tables("again"), tables);
     assert_eq!(sandbox.json("list")[0]["state"], "finished");
 }
 

@@ -126,3 +126,24 @@ fn sigterm_finishes_the_result_and_only_a_second_one_ends_the_command() {
     record.finish().exits(143);
     assert!(!is_alive(&sandbox.read("command")));
 }
+
+#[test]
+fn kill_spares_a_stranger_that_has_the_pid_of_a_child_whose_exit_went_unseen() {
+    if !crate::support::is_root() {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    // The command's child is pid 5000, and then so is a `sleep` that it has nothing to do with.
+    let take = "until echo 4999 > /proc/sys/kernel/ns_last_pid && sh -c '[ $$ = 5000 ] && echo $$ > $0 && exec $1'";
+    let script = format!("{take} first true; do :; done; sleep 100");
+    std::fs::write(sandbox.path("command"), script).unwrap();
+    let script = format!(
+        "fleetprof record --no-follow-children --kill -o out -- sh command & record=$!
+        until [ -s first ] && [ ! -d /proc/5000 ]; do sleep 0.1; done; sleep 0.1
+        ({take} second 'sleep 100'; do :; done) &
+        until [ -s second ]; do sleep 0.1; done
+        fleetprof stop out; wait $record; grep -qx sleep /proc/5000/comm"
+    );
+    std::fs::write(sandbox.path("inside"), script).unwrap();
+    sandbox.script("unshare --pid --fork --mount-proc sh -e inside");
+}

@@ -173,7 +173,9 @@ fn unwind_tables_are_found_in_debug_frame_and_without_section_headers() {
 
 #[test]
 fn assembly_without_tables_ends_the_stack_rather_than_skip_a_caller() {
-    let (tables, summary) = record(WITH_FRAME_POINTERS, "", "assembly");
+    // Linked so, the assembly comes straight after start-up code that does keep a frame pointer.
+    let (tables, summary) =
+        record(&format!("{WITH_FRAME_POINTERS} -no-pie -fno-reorder-functions"), "", "assembly");
     for sample in tables.expect(&["spin_assembly"], "broken") {
         assert_eq!(tables.calls(sample), ["spin_assembly"]);
     }
@@ -184,7 +186,7 @@ fn assembly_without_tables_ends_the_stack_rather_than_skip_a_caller() {
 fn a_program_without_tables_is_followed_by_its_frame_pointers() {
     let compiler =
         format!("{WITH_FRAME_POINTERS} -O1 -fno-asynchronous-unwind-tables -fno-toplevel-reorder");
-    record(&compiler, "", "2").0.expect(&["spin_deep", "recurse", "recurse", "main"], "complete");
+    record(&compiler, "", "2").0.expect(&["spin_deep", "recurse", "recurse", "main"], "doubtful");
 }
 
 #[track_caller]

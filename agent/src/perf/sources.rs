@@ -126,7 +126,7 @@ impl Sources {
                 Subject::Thread(tid) => {
                     builder.observe_pid(tid.0).inherit(true).inherit_thread(!self.reaches_children)
                 }
-                Subject::Cgroup(folder) => builder.observe_cgroup(folder),
+                Subject::Cgroup(folder) => builder.observe_cgroup(folder).exclude_idle(true),
                 Subject::Machine => builder.any_pid().exclude_idle(true),
             };
             let event = builder.one_cpu(cpu.into()).build()?;

@@ -23,7 +23,7 @@ use crate::collect::hotspots;
 use crate::machine::{online_cpus, present_cpus};
 use crate::perf::{Rings, Sources, Subject};
 use crate::spool::{Begun, Spool};
-use crate::stacks::{Origin, Scope};
+use crate::stacks::{Children, Origin, Scope};
 use crate::target::{Finder, Findings, HeldCommand, Launch, finder};
 
 /// What the agent's own options decide for every recording.
@@ -68,7 +68,11 @@ impl Session {
         let rings = Rings::open(&event, &cpus, settings.siblings, &mut armed.warnings)?;
         let sources = Sources::new(&event, &rings, follow_children)?;
         (armed.kernel_visible, armed.frequency_hz) = (sources.sees_kernel, event.frequency_hz);
-        let ignores_children = !follow_children && sources.reaches_children;
+        let children = match (follow_children, sources.reaches_children) {
+            (true, _) => Children::Followed,
+            (false, false) => Children::Unseen,
+            (false, true) => Children::Ignored,
+        };
         let sources = Arc::new(Mutex::new(sources));
 
         let mut findings = Findings::default();
@@ -96,9 +100,8 @@ impl Session {
 
         let (rounds_in, rounds_out) = queue()?;
         let (go, wait_for_go) = mpsc::channel();
-        // Events on a whole CPU count its idle time too.
-        let counts_time =
-            !ignores_children && assignment.target != Target::Attach(Attach::SystemWide);
+        let counts_idle = matches!(&target, Prepared::Sought(finder) if finder.counts_idle_time());
+        let counts_time = children != Children::Ignored && !counts_idle;
         let drain =
             Drain::new(session.clone(), rings, sources.clone(), counts_time, rounds_in, go)?;
         let scope = Scope {
@@ -106,7 +109,7 @@ impl Session {
             weight: event.weight,
             stacks: event.stacks,
             origin,
-            ignores_children,
+            children,
         };
         let incarnation = settings.incarnation;
         let named = |name: &str| thread::Builder::new().name(name.to_owned());

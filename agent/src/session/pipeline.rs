@@ -65,19 +65,18 @@ impl Pipeline {
         self.seal();
 
         let Some(launched) = self.launched else { return };
-        let mut pids: Vec<_> =
-            self.stacks.live_processes().iter().map(|process| Pid(process.pid)).collect();
         // The command may be yet to exec, or be a setuid program that the kernel stopped following.
-        pids.extend((!self.session.state().progress.command.is_over()).then_some(launched));
-        let survivors = Family::of(pids.into_iter());
+        let command =
+            (!self.session.state().progress.command.is_over()).then(|| (launched, node_now()));
+        let survivors = Family::of(self.stacks.alive().chain(command));
         self.session.state().survivors = Some(survivors);
         self.session.end_survivors_if_asked();
     }
 
     fn take(&mut self, Round { records, found, catches, lacks_sideband, account, .. }: Round) {
         self.sorter.add(records);
-        self.stacks.begin_round(catches, lacks_sideband);
-        found.into_iter().for_each(|pid| self.stacks.adopt(pid, self.sorter.upcoming()));
+        self.stacks.begin_round(self.sorter.upcoming(), catches, lacks_sideband);
+        found.into_iter().for_each(|pid| self.stacks.adopt(pid));
         self.apply_until(account.until);
         if account.until.since(self.listed_at) >= LIST_EVERY {
             let processes = self.stacks.live_processes();
@@ -90,7 +89,7 @@ impl Pipeline {
 
     fn apply_until(&mut self, horizon: NodeTime) {
         while let Some(record) = self.sorter.next_until(horizon) {
-            self.stacks.apply(record, self.sorter.upcoming());
+            self.stacks.apply(record);
         }
     }
 

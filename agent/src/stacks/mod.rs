@@ -11,7 +11,9 @@ mod range_map;
 mod scout;
 mod snapshot;
 mod unwind;
+mod upcoming;
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::sync::Arc;
 
@@ -39,12 +41,26 @@ const RECORD_OVERHEAD: u64 = 1 << 10;
 /// Each process with a perf map could have its own complaint.
 const MOST_WARNINGS: usize = 10;
 
+const FOREIGN: &str = "processes outside the agent's pid namespace have pid 0 and no names; run the \
+                       agent in the host's (`docker run --pid host`)";
+const PRIVATE: &str = "other users' processes have no names, because the agent may not read their \
+                       mappings; run it as root, or with CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH";
+
 pub struct Scope {
     pub event: &'static str,
     pub weight: u64,
     pub stacks: StackMode,
     pub origin: Origin,
-    pub ignores_children: bool,
+    pub children: Children,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Children {
+    Followed,
+    /// They have no events, so of each there is only the record of its birth.
+    Unseen,
+    /// They are unwanted, but an old kernel samples them all the same.
+    Ignored,
 }
 
 pub enum Origin {
@@ -66,8 +82,10 @@ pub struct StackBuilder {
     unwinder: Unwinder,
     interner: Interner,
     round: u64,
+    applied_until: NodeTime,
+    has_met_foreign: bool,
     notes: Notes,
-    warnings_given: usize,
+    warnings_given: BTreeSet<String>,
     /// For the next batch.
     account: Account,
     /// The kernel counts the time of a thread that has two events twice, too.
@@ -91,15 +109,17 @@ impl StackBuilder {
             unwinder: Unwinder::new(scope.stacks),
             interner: Interner::default(),
             round: 0,
+            applied_until: node_now(),
+            has_met_foreign: false,
             notes: Notes::default(),
-            warnings_given: 0,
+            warnings_given: BTreeSet::new(),
             account: Account::default(),
             duplicate_ns: 0,
             scope,
         }
     }
 
-    pub fn begin_round(&mut self, catches: Vec<Catch>, lacks_sideband: bool) {
+    pub fn begin_round(&mut self, waiting: &[Record], catches: Vec<Catch>, lacks_sideband: bool) {
         self.round += 1;
         for catch in catches {
             match catch {
@@ -109,22 +129,31 @@ impl StackBuilder {
                 }
             }
         }
-        self.processes.begin_round(lacks_sideband);
+        self.processes.begin_round(waiting, lacks_sideband);
     }
 
     /// Takes in a process that was running before its events were opened.
-    pub fn adopt(&mut self, pid: Pid, upcoming: &[Record]) {
+    pub fn adopt(&mut self, pid: Pid) {
         let process = self.processes.get(pid);
         (process.is_described, process.is_ignored) = (false, false);
-        self.processes.describe(pid, node_now(), upcoming, &mut self.modules);
+        self.processes.describe(pid, self.applied_until, &mut self.modules);
     }
 
     /// Records must come in order of time.
-    pub fn apply(&mut self, Record { time, pid, tid, change }: Record, upcoming: &[Record]) {
+    pub fn apply(&mut self, Record { time, pid, tid, change }: Record) {
+        self.applied_until = time;
         match change {
+            Change::Sampled(sample) if pid.0 <= 0 => {
+                self.has_met_foreign |= pid.0 == 0 && !sample.user_chain.is_empty();
+                self.add_sample(time, pid, tid, &sample);
+            }
+            // All that is outside the agent's pid namespace has pid 0, and is not one process.
+            _ if pid.0 <= 0 => {}
+            Change::Forked { parent, .. }
+                if parent != pid && self.scope.children == Children::Unseen => {}
             Change::Sampled(_) if self.launching == Some(pid) => {}
             Change::Sampled(sample) => {
-                self.processes.describe(pid, time, upcoming, &mut self.modules);
+                self.processes.describe(pid, time, &mut self.modules);
                 self.add_sample(time, pid, tid, &sample);
             }
             Change::Mapped(mapping) => {
@@ -137,9 +166,10 @@ impl StackBuilder {
             }
             Change::Renamed(name) => self.processes.get(pid).rename(tid, name),
             Change::Forked { parent, parent_thread } => {
-                self.processes.describe(parent, time, upcoming, &mut self.modules);
+                self.processes.describe(parent, time, &mut self.modules);
                 self.processes.fork(pid, tid, parent, parent_thread, time);
-                self.processes.get(pid).is_ignored |= pid != parent && self.scope.ignores_children;
+                self.processes.get(pid).is_ignored |=
+                    pid != parent && self.scope.children == Children::Ignored;
             }
             Change::Exited => {
                 self.account.exits += 1;
@@ -211,8 +241,10 @@ impl StackBuilder {
             (*counted, self.duplicate_ns) = (*counted - excess, self.duplicate_ns - excess);
         }
         let Notes { late_names, mut warnings } = std::mem::take(&mut self.notes);
-        warnings.truncate(MOST_WARNINGS - self.warnings_given);
-        self.warnings_given += warnings.len();
+        warnings.extend(self.has_met_foreign.then(|| FOREIGN.to_owned()));
+        warnings.extend(self.processes.has_met_private.then(|| PRIVATE.to_owned()));
+        let given = &mut self.warnings_given;
+        warnings.retain(|warning| given.len() < MOST_WARNINGS && given.insert(warning.clone()));
         account.warnings.extend(warnings);
         Batch { late_names, ..self.interner.take_batch() }
     }
@@ -233,6 +265,10 @@ impl StackBuilder {
     /// Call straight after [`Self::take_batch`].
     pub fn start_segment(&mut self) {
         self.interner = Interner::default();
+    }
+
+    pub fn alive(&self) -> impl Iterator<Item = (Pid, NodeTime)> {
+        self.processes.alive()
     }
 
     pub fn live_processes(&self) -> Vec<ProcessInfo> {

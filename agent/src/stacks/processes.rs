@@ -14,7 +14,8 @@ use super::modules::{ANONYMOUS, Modules};
 use super::names::MapFolder;
 use super::process::{Process, Thread};
 use super::snapshot::Snapshot;
-use crate::perf::{Change, Mapping, Record};
+use super::upcoming::Upcoming;
+use crate::perf::{Mapping, Record};
 
 /// An event on a CPU goes on sampling a process after the record of its exit, as it is torn down.
 const LINGER: Duration = Duration::from_secs(2);
@@ -31,6 +32,9 @@ pub struct Processes {
     pub map_folders: FxHashMap<Pid, MapFolder>,
     /// Records of this round were lost.
     lacks_records: bool,
+    upcoming: Upcoming,
+    /// There has been one whose mappings the agent may not read.
+    pub has_met_private: bool,
 }
 
 impl Processes {
@@ -44,7 +48,8 @@ impl Processes {
 
     /// A lost record may have changed anything, at any time in its round. So in that round only
     /// what `/proc` confirms is kept, and in the next all is read afresh.
-    pub fn begin_round(&mut self, lacks_records: bool) {
+    pub fn begin_round(&mut self, waiting: &[Record], lacks_records: bool) {
+        self.upcoming = Upcoming::of(waiting);
         if std::mem::replace(&mut self.lacks_records, lacks_records) || lacks_records {
             self.each().for_each(|process| process.is_described = false);
         }
@@ -125,21 +130,20 @@ impl Processes {
         }
     }
 
-    /// Reads `/proc` for a process that records have not described. It shows the present, so
-    /// whatever the `upcoming` records have changed since `at` is left out.
-    pub fn describe(&mut self, pid: Pid, at: NodeTime, upcoming: &[Record], modules: &mut Modules) {
-        if self.get(pid).is_described {
+    /// Reads `/proc` for a process that records have not described, as it was `at` that time.
+    pub fn describe(&mut self, pid: Pid, at: NodeTime, modules: &mut Modules) {
+        if std::mem::replace(&mut self.get(pid).is_described, true) {
             return;
         }
-        let changes =
-            || upcoming.iter().filter(|record| record.pid == pid).map(|record| &record.change);
-        let is_replaced = changes().any(|change| match change {
-            Change::Forked { parent, .. } => *parent != pid,
-            change => matches!(change, Change::Executed(_)),
-        });
-        let snapshot = (!is_replaced && pid.0 > 0).then(|| Snapshot::of(pid)).flatten();
-        self.get(pid).is_described = true;
-        let Some(snapshot) = snapshot else { return self.retire_if_empty(pid, at) };
+        let Some(snapshot) =
+            (!self.upcoming.is_replaced(pid, at)).then(|| Snapshot::of(pid)).flatten()
+        else {
+            if self.lacks_records {
+                self.get(pid).space = Rc::default();
+            }
+            return self.retire_if_empty(pid, at);
+        };
+        self.has_met_private |= snapshot.is_private;
 
         let (mut space, mut generates_code) = (AddressSpace::default(), false);
         let before = Some(self.get(pid).space.clone())
@@ -153,11 +157,7 @@ impl Processes {
                 space.map(mapping, module);
             }
         }
-        for change in changes() {
-            if let Change::Mapped(later) = change {
-                space.unmap(later.start..later.end);
-            }
-        }
+        self.upcoming.remapped(pid, at).for_each(|addresses| space.unmap(addresses));
         let process = self.get(pid);
         let mut before = std::mem::take(&mut process.threads);
         for (tid, name) in snapshot.threads {
@@ -170,6 +170,13 @@ impl Processes {
         if generates_code {
             process.generated();
         }
+    }
+
+    /// Those not known to have exited, each with a time at which it had its pid.
+    pub fn alive(&self) -> impl Iterator<Item = (Pid, NodeTime)> {
+        let alive = self.all.values().filter(|process| !process.threads.is_empty());
+        // A start time from `/proc` comes out a little differently each time.
+        alive.map(|process| (process.pid, process.began + Duration::from_millis(20)))
     }
 
     pub fn list(&self) -> Vec<ProcessInfo> {

@@ -25,8 +25,10 @@ pub struct Scout {
 
 impl Scout {
     pub fn look_over(&mut self, records: &[Record]) -> Vec<Catch> {
-        let mut sideband: Vec<_> =
-            records.iter().filter(|record| !matches!(record.change, Change::Sampled(_))).collect();
+        let mut sideband: Vec<_> = records
+            .iter()
+            .filter(|record| record.pid.0 > 0 && !matches!(record.change, Change::Sampled(_)))
+            .collect();
         sideband.sort_by_key(|record| record.time);
         let mut catches = Vec::new();
         for record @ Record { pid, tid, change, .. } in sideband {

@@ -2,22 +2,23 @@
 
 use std::ffi::OsStr;
 use std::fs;
+use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
-use std::time::Duration;
 
 use fleetprof_shared::batch::{FileOffset, Pid, Tid};
-use fleetprof_shared::clock::node_now;
 use fleetprof_shared::time::NodeTime;
 use procfs::process::{Process, StatFlags};
-use rustix::time::{ClockId, clock_gettime};
 
 use crate::perf::{FileIdentity, Mapping};
+use crate::proc::start_time;
 
 pub struct Snapshot {
     pub name: String,
     pub parent: Pid,
     pub began: NodeTime,
     pub is_kernel_thread: bool,
+    /// The agent may not see its mappings.
+    pub is_private: bool,
     pub threads: Vec<(Tid, Option<String>)>,
     pub mappings: Vec<Mapping>,
     /// The first thread can exit before the others, and then `/proc/PID` shows no memory.
@@ -35,17 +36,21 @@ impl Snapshot {
         let threads: Vec<_> = process.tasks().ok()?.flatten().filter_map(thread).collect();
         let seen_through = Pid(threads.first()?.0.0);
         // Not through procfs, which refuses the whole list over one path that is not UTF-8.
-        let maps = fs::read(format!("/proc/{}/maps", seen_through.0)).unwrap_or_default();
-        let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).ok()?;
-        let started =
-            Duration::from_secs_f64(stat.starttime as f64 / procfs::ticks_per_second() as f64);
+        let maps = fs::read(format!("/proc/{}/maps", seen_through.0));
         Some(Self {
             parent: Pid(stat.ppid),
-            began: node_now() - uptime.saturating_sub(started),
+            began: start_time(&stat),
+            is_private: maps
+                .as_ref()
+                .is_err_and(|error| error.kind() == ErrorKind::PermissionDenied),
             is_kernel_thread: stat.flags & StatFlags::PF_KTHREAD.bits() != 0,
             name: stat.comm,
             threads,
-            mappings: maps.split(|byte| *byte == b'\n').filter_map(executable_mapping).collect(),
+            mappings: maps
+                .unwrap_or_default()
+                .split(|byte| *byte == b'\n')
+                .filter_map(executable_mapping)
+                .collect(),
             seen_through,
         })
     }

@@ -110,7 +110,7 @@ impl Containers {
             Self::ByProcess(names) => names,
         };
         let Some((id, _)) = cgroup_of(pid, None) else {
-            return super::attach::living(pid).map(|_| None);
+            return crate::proc::living(pid).map(|_| None);
         };
         let name = |id: &String| match inspect(id) {
             Ok(container) => container.name.into(),

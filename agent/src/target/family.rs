@@ -6,9 +6,12 @@
 use std::time::{Duration, Instant};
 
 use fleetprof_shared::batch::Pid;
-use procfs::process::{Process, Stat, all_processes};
+use fleetprof_shared::time::NodeTime;
+use procfs::process::{Stat, all_processes};
 use rustc_hash::FxHashMap;
 use rustix::process::{Signal, kill_process};
+
+use crate::proc::{is_alive, living, start_time};
 
 /// The time between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(2);
@@ -18,9 +21,10 @@ const GRACE: Duration = Duration::from_secs(2);
 pub struct Family(FxHashMap<i32, u64>);
 
 impl Family {
-    pub fn of(pids: impl Iterator<Item = Pid>) -> Self {
-        let started = |pid: Pid| Some((pid.0, Process::new(pid.0).ok()?.stat().ok()?.starttime));
-        Self(pids.filter_map(started).collect())
+    /// Each pid comes with a time at which it was certainly one of the family.
+    pub fn of(known: impl Iterator<Item = (Pid, NodeTime)>) -> Self {
+        let still = |(pid, at)| living(pid).filter(|stat| start_time(stat) <= at);
+        Self(known.filter_map(still).map(|stat| (stat.pid, stat.starttime)).collect())
     }
 
     pub fn end(mut self) {
@@ -53,9 +57,7 @@ impl Family {
         }
         let all =
             all_processes().into_iter().flatten().filter_map(|process| process.ok()?.stat().ok());
-        // A zombie with other threads is a live process whose first thread has exited.
-        let alive: Vec<Stat> =
-            all.filter(|stat| stat.state != 'Z' || stat.num_threads > 1).collect();
+        let alive: Vec<Stat> = all.filter(is_alive).collect();
         let known = alive.iter().filter(|stat| self.0.get(&stat.pid) == Some(&stat.starttime));
         self.0 = known.map(|stat| (stat.pid, stat.starttime)).collect();
         loop {

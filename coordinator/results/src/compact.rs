@@ -10,13 +10,15 @@ use arrow_array::types::UInt32Type;
 use arrow_array::{
     ArrayRef, DictionaryArray, Int64Array, ListArray, StringArray, UInt32Array, new_null_array,
 };
-use arrow_buffer::OffsetBuffer;
+use arrow_buffer::{BooleanBuffer, OffsetBuffer};
 use arrow_schema::{DataType, Field};
 use rustc_hash::FxHashMap;
 
 use crate::tables::{SampleRow, StackRow};
 use crate::writer::{ROW_GROUP_ROWS, RowGroup};
 use crate::{StagedTable, TableWriter, Text};
+
+const NULL: u32 = u32::MAX;
 
 /// How many frames the stacks of one row group have between them.
 const GROUP_FRAMES: usize = 512 << 10;
@@ -60,37 +62,49 @@ impl Texts {
     }
 }
 
-/// With a dictionary of only the texts that it uses.
-fn text_column(texts: &[Text], ids: impl ExactSizeIterator<Item = Option<TextId>>) -> ArrayRef {
-    let (mut keys_by_id, mut used) = (vec![None; texts.len()], Vec::new());
+/// Row `i` has the text `ids[places[i]]`. Its dictionary has only the texts that it uses.
+fn text_column(
+    texts: &[Text],
+    ids: impl Iterator<Item = Option<TextId>>,
+    places: Option<&[u32]>,
+) -> ArrayRef {
+    let (mut keys_by_id, mut used) = (vec![NULL; texts.len()], Vec::new());
     let mut key = |id: TextId| {
-        *keys_by_id[id.index()].get_or_insert_with(|| {
+        let key = &mut keys_by_id[id.index()];
+        if *key == NULL {
+            *key = used.len() as u32;
             used.push(&*texts[id.index()]);
-            used.len() as u32 - 1
-        })
+        }
+        *key
     };
-    let keys: UInt32Array = ids.map(|id| id.map(&mut key)).collect();
+    let mut keys: Vec<u32> = ids.map(|id| id.map_or(NULL, &mut key)).collect();
+    let has_nulls = keys.contains(&NULL);
+    if let Some(places) = places {
+        keys = places.iter().map(|place| keys[*place as usize]).collect();
+    }
+    if used.is_empty() {
+        return new_null_array(&DataType::Utf8, keys.len());
+    }
+    let nulls =
+        has_nulls.then(|| BooleanBuffer::collect_bool(keys.len(), |row| keys[row] != NULL).into());
+    let keys = UInt32Array::new(keys.into(), nulls);
     Arc::new(DictionaryArray::<UInt32Type>::new(keys, Arc::new(StringArray::from(used))))
 }
 
 fn number_column(values: impl Iterator<Item = i64>) -> ArrayRef {
-    Arc::new(Int64Array::from_iter_values(values))
+    Arc::new(Int64Array::from(Vec::from_iter(values)))
 }
 
-/// A row of `samples`, but for what follows from its stack.
-#[derive(Clone, Copy)]
-pub struct CompactSample {
+/// What many samples have in common.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Origin {
     pub node: TextId,
-    pub time_ns: i64,
     pub pid: i32,
     pub tid: i32,
-    pub cpu: u16,
     pub process: Option<TextId>,
     pub thread: Option<TextId>,
     pub container: Option<TextId>,
     pub event: TextId,
-    pub weight: i64,
-    pub stack_id: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -100,58 +114,103 @@ pub struct Leaf {
     pub module: TextId,
 }
 
-pub struct SampleWriter {
-    table: TableWriter<SampleRow>,
-    rows: Vec<(CompactSample, Leaf)>,
+/// One row group of `samples`, by column, but for what follows from each stack.
+#[derive(Default)]
+pub struct Samples {
+    places: FxHashMap<Origin, u32>,
+    pub origins: Vec<Origin>,
+    /// Into `origins`.
+    pub origin: Vec<u32>,
+    pub stack_id: Vec<u32>,
+    time_ns: Vec<i64>,
+    cpu: Vec<u16>,
+    weight: Vec<i64>,
 }
 
-impl SampleWriter {
-    pub fn create(result: &Path, recording: &str) -> Result<Self> {
-        Ok(Self { table: TableWriter::create(result, recording)?, rows: Vec::new() })
+impl Samples {
+    /// Its place in this group's `origins`.
+    pub fn place_of(&mut self, origin: Origin) -> u32 {
+        *self.places.entry(origin).or_insert_with(|| {
+            self.origins.push(origin);
+            self.origins.len() as u32 - 1
+        })
     }
 
-    pub fn push(&mut self, sample: CompactSample, leaf: Leaf, texts: &mut Texts) -> Result<()> {
-        self.rows.push((sample, leaf));
-        if self.rows.len() < ROW_GROUP_ROWS {
-            return Ok(());
+    #[inline]
+    pub fn push(&mut self, origin: u32, time_ns: i64, cpu: u16, weight: i64, stack_id: u32) {
+        self.origin.push(origin);
+        self.stack_id.push(stack_id);
+        self.time_ns.push(time_ns);
+        self.cpu.push(cpu);
+        self.weight.push(weight);
+    }
+
+    pub fn room(&self) -> usize {
+        ROW_GROUP_ROWS - self.origin.len()
+    }
+
+    /// For a group that is likely to fill up.
+    pub fn with_full_capacity() -> Self {
+        fn column<T>() -> Vec<T> {
+            Vec::with_capacity(ROW_GROUP_ROWS)
         }
-        let rows = std::mem::replace(&mut self.rows, Vec::with_capacity(ROW_GROUP_ROWS));
-        self.table.write_group(SampleGroup(rows, texts.share()))
-    }
-
-    pub fn close(mut self, texts: &mut Texts) -> Result<StagedTable> {
-        self.table.write_group(SampleGroup(self.rows, texts.share()))?;
-        self.table.close()
+        Self {
+            origin: column(),
+            stack_id: column(),
+            time_ns: column(),
+            cpu: column(),
+            weight: column(),
+            ..Self::default()
+        }
     }
 }
 
-struct SampleGroup(Vec<(CompactSample, Leaf)>, Arc<[Text]>);
+impl TableWriter<SampleRow> {
+    /// `leaves` has one for each sample.
+    pub fn write_samples(
+        &mut self,
+        samples: Samples,
+        leaves: Vec<Leaf>,
+        texts: &mut Texts,
+    ) -> Result<()> {
+        self.write_group(SampleGroup(samples, leaves, texts.share()))
+    }
+}
+
+struct SampleGroup(Samples, Vec<Leaf>, Arc<[Text]>);
 
 impl RowGroup for SampleGroup {
     fn len(&self) -> usize {
-        self.0.len()
+        self.1.len()
     }
 
     fn each_column(self, write: &mut dyn FnMut(ArrayRef) -> Result<()>) -> Result<()> {
-        let (samples, texts) = (|| self.0.iter().map(|(sample, _)| sample), &self.1);
-        let leaves = || self.0.iter().map(|(_, leaf)| leaf);
-        write(text_column(texts, samples().map(|sample| Some(sample.node))))?;
-        write(number_column(samples().map(|sample| sample.time_ns)))?;
-        write(number_column(samples().map(|sample| sample.pid.into())))?;
-        write(number_column(samples().map(|sample| sample.tid.into())))?;
-        write(number_column(samples().map(|sample| sample.cpu.into())))?;
-        write(text_column(texts, samples().map(|sample| sample.process)))?;
-        write(text_column(texts, samples().map(|sample| sample.thread)))?;
+        let Self(Samples { origins, origin, stack_id, time_ns, cpu, weight, .. }, leaves, texts) =
+            self;
+        let text = |field: fn(&Origin) -> Option<TextId>| {
+            text_column(&texts, origins.iter().map(field), Some(&origin))
+        };
+        let number = |field: fn(&Origin) -> i32| {
+            let values: Vec<i64> = origins.iter().map(|origin| field(origin).into()).collect();
+            number_column(origin.iter().map(|place| values[*place as usize]))
+        };
         let (rank, pod) = (DataType::Int64, DataType::Utf8);
-        write(new_null_array(&rank, self.len()))?;
-        write(text_column(texts, samples().map(|sample| sample.container)))?;
-        write(new_null_array(&pod, self.len()))?;
-        write(text_column(texts, samples().map(|sample| Some(sample.event))))?;
-        write(number_column(samples().map(|sample| sample.weight)))?;
-        write(number_column(samples().map(|sample| sample.stack_id.into())))?;
-        write(text_column(texts, leaves().map(|leaf| Some(leaf.function))))?;
-        write(text_column(texts, leaves().map(|leaf| Some(leaf.module))))?;
-        write(text_column(texts, leaves().map(|leaf| Some(leaf.outer_function))))
+        write(text(|origin| Some(origin.node)))?;
+        write(Arc::new(Int64Array::from(time_ns)))?;
+        write(number(|origin| origin.pid))?;
+        write(number(|origin| origin.tid))?;
+        write(number_column(cpu.into_iter().map(i64::from)))?;
+        write(text(|origin| origin.process))?;
+        write(text(|origin| origin.thread))?;
+        write(new_null_array(&rank, leaves.len()))?;
+        write(text(|origin| origin.container))?;
+        write(new_null_array(&pod, leaves.len()))?;
+        write(text(|origin| Some(origin.event)))?;
+        write(Arc::new(Int64Array::from(weight)))?;
+        write(number_column(stack_id.into_iter().map(i64::from)))?;
+        write(text_column(&texts, leaves.iter().map(|leaf| Some(leaf.function)), None))?;
+        write(text_column(&texts, leaves.iter().map(|leaf| Some(leaf.module)), None))?;
+        write(text_column(&texts, leaves.iter().map(|leaf| Some(leaf.outer_function)), None))
     }
 }
 
@@ -211,9 +270,13 @@ impl RowGroup for StackGroup {
             Arc::new(ListArray::new(item, offsets.clone(), values, None))
         };
         write(number_column(stacks.iter().map(|(id, ..)| (*id).into())))?;
-        write(lists(text_column(&texts, frames.iter().map(|(_, function)| Some(*function)))))?;
+        write(lists(text_column(
+            &texts,
+            frames.iter().map(|(_, function)| Some(*function)),
+            None,
+        )))?;
         write(lists(number_column(frames.iter().map(|(id, _)| (*id).into()))))?;
-        write(text_column(&texts, stacks.iter().map(|(.., status)| Some(*status))))
+        write(text_column(&texts, stacks.iter().map(|(.., status)| Some(*status)), None))
     }
 }
 
@@ -231,24 +294,18 @@ mod tests {
         let [node, process, container, event, function, outer_function, module] =
             ["n", "p", "c", "e", "f", "o", "m"].map(|text| texts.id(text));
         let (process, thread, container) = (Some(process), None, Some(container));
-        let sample = CompactSample {
-            node,
-            time_ns: 1,
-            pid: 2,
-            tid: 3,
-            cpu: 4,
-            process,
-            thread,
-            container,
-            event,
-            weight: 5,
-            stack_id: 6,
-        };
-        let mut writer = SampleWriter::create(result.path(), "r").unwrap();
-        writer.push(sample, Leaf { function, outer_function, module }, &mut texts).unwrap();
-        writer.close(&mut texts).unwrap().publish().unwrap();
+        let (mut samples, leaf) = (Samples::default(), Leaf { function, outer_function, module });
+        let origin = Origin { node, pid: 2, tid: 3, process, thread, container, event };
+        let places = [Origin { container: None, ..origin }, origin].map(|it| samples.place_of(it));
+        samples.push(places[0], 0, 0, 0, 0);
+        samples.push(places[1], 1, 4, 5, 6);
+        let mut writer = TableWriter::create(result.path(), "r").unwrap();
+        writer.write_samples(samples, vec![leaf; 2], &mut texts).unwrap();
+        writer.close().unwrap().publish().unwrap();
+        let rows = read_table::<SampleRow>(result.path()).unwrap();
+        assert_eq!(rows[0].container, None);
         assert_eq!(
-            serde_json::to_string(&read_table::<SampleRow>(result.path()).unwrap()).unwrap(),
+            serde_json::to_string(&rows[1..]).unwrap(),
             r#"[{"node":"n","time_ns":1,"pid":2,"tid":3,"cpu":4,"process":"p","thread":null,"rank":null,"container":"c","pod":null,"event":"e","weight":5,"stack_id":6,"function":"f","module":"m","outer_function":"o"}]"#
         );
     }

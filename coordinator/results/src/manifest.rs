@@ -54,6 +54,8 @@ pub struct Manifest {
     /// False if a finished recording's tables are still to be made, by `fleetprof finalize`.
     #[serde(default = "yes")]
     pub finalized: bool,
+    /// The length of a raw log that was cut short, and that `finalize` has made the best of.
+    pub cut_at: Option<u64>,
 }
 
 fn yes() -> bool {
@@ -61,6 +63,14 @@ fn yes() -> bool {
 }
 
 impl Manifest {
+    /// A coordinator deletes such a log only once the commands have ended. One that was killed
+    /// first has left it for good.
+    pub fn raw_log_is_unwanted(&self) -> bool {
+        self.plan["output"]["discard_raw"] == true
+            && self.state == State::Finished
+            && self.cut_at.is_none()
+    }
+
     pub fn read(result: &Path) -> Result<Self> {
         #[derive(Deserialize)]
         struct Version {

@@ -52,7 +52,7 @@ impl ResultFolder {
     }
 
     pub fn has_raw_log(&self) -> bool {
-        crate::layout::log_path(&self.path).exists()
+        crate::layout::log_path(&self.path).exists() && !self.manifest.raw_log_is_unwanted()
     }
 
     /// Streams some columns of a table.

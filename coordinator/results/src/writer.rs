@@ -23,13 +23,13 @@ use crate::layout::raw_folder;
 use crate::tables::Table;
 
 /// Bounds the writer's memory, and the work left at the stop.
-pub(crate) const ROW_GROUP_ROWS: usize = 128 << 10;
+pub(crate) const ROW_GROUP_ROWS: usize = 256 << 10;
 
 /// An open file keeps the metadata of all its row groups in memory.
-const GROUPS_PER_FILE: usize = 64;
+const GROUPS_PER_FILE: usize = 32;
 
-/// Each encoder holds a row group, of about 15 MiB.
-const MOST_ENCODERS: usize = 16;
+/// Each encoder holds a row group, of about 25 MiB.
+const MOST_ENCODERS: usize = 8;
 
 /// Long C++ and Rust names overflow the default of 1 MiB, and are then written out in every row.
 const DICTIONARY_BYTES: usize = 32 << 20;
@@ -97,7 +97,7 @@ impl<T: Table> TableWriter<T> {
     pub fn push(&mut self, row: T) -> Result<()> {
         self.rows.push(row);
         // Rows of this kind are large, since each has its own text.
-        if self.rows.len() >= ROW_GROUP_ROWS / 4 {
+        if self.rows.len() >= ROW_GROUP_ROWS / 16 {
             let rows = std::mem::take(&mut self.rows);
             self.write_group(rows)?;
         }
@@ -186,10 +186,13 @@ impl StagedTable {
             .set_dictionary_page_size_limit(DICTIONARY_BYTES)
             .set_data_page_row_count_limit(ROW_GROUP_ROWS)
             .set_write_batch_size(8192)
-            // Readers can skip by these two. Every other column has all its values in each group.
-            .set_statistics_enabled(EnabledStatistics::None)
-            .set_column_dictionary_enabled("time_ns".into(), false)
-            .set_column_encoding("time_ns".into(), Encoding::DELTA_BINARY_PACKED);
+            .set_statistics_enabled(EnabledStatistics::None);
+        for column in ["time_ns", "stack_id", "weight"] {
+            properties = properties
+                .set_column_dictionary_enabled(column.into(), false)
+                .set_column_encoding(column.into(), Encoding::DELTA_BINARY_PACKED);
+        }
+        // Readers can skip by these two. Every other column has all its values in each group.
         for column in ["recording", "time_ns"] {
             properties =
                 properties.set_column_statistics_enabled(column.into(), EnabledStatistics::Chunk);

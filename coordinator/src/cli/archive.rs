@@ -5,12 +5,15 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use fleetprof_agent::StopSignals;
 use fleetprof_results::ResultFolder;
-use fleetprof_results::layout::{BINARIES, binaries_folder, log_path};
+use fleetprof_results::layout::{BINARIES, binaries_folder};
 use fleetprof_results::manifest::Manifest;
 use fleetprof_results::render::{abridged, printable};
 use fleetprof_shared::batch::Content;
 use fleetprof_shared::problem::Problem;
+
+use tokio::task::yield_now;
 
 use super::args::ArchiveArgs;
 use super::fetch::copy;
@@ -19,11 +22,21 @@ use super::output::{emit, say};
 use super::report::named_or_newest;
 use crate::archive::{SUFFIX, pack};
 use crate::client::Client;
-use crate::finalize::{lock_log, pack_found_file, pack_pulled_files};
+use crate::finalize::{Packer, lock_log, pack_found_file};
 
-pub async fn run(args: ArchiveArgs) -> Result<()> {
+/// A signal takes effect between two steps, so that the copy is cleared away.
+pub async fn run(args: ArchiveArgs) -> Result<u8> {
+    let mut signals = StopSignals::install()?;
+    tokio::select! {
+        biased;
+        signal = signals.next() => Ok(128 + signal as u8),
+        outcome = archive(args) => outcome.map(|()| 0),
+    }
+}
+
+async fn archive(args: ArchiveArgs) -> Result<()> {
     let result = named_or_newest(args.result.as_ref())?;
-    let has_raw_log = ResultFolder::open(&result).is_err() || log_path(&result).exists();
+    let has_raw_log = ResultFolder::open(&result).map_or(true, |result| result.has_raw_log());
     let _unchanging = has_raw_log.then(|| lock_log(&result)).transpose()?;
     let top = PathBuf::from(result.canonicalize()?.file_name().context("it has no name")?);
     let path = args.output.clone().unwrap_or_else(|| top.with_added_extension(&SUFFIX[1..]));
@@ -44,23 +57,31 @@ pub async fn run(args: ArchiveArgs) -> Result<()> {
     })?;
 
     copy(&result, scratch.path())?;
+    yield_now().await;
     if has_raw_log {
         add_files(&result, scratch.path(), &args).await?;
     } else {
         say("warning: the raw log was discarded, so the archive has the tables alone");
     }
+    yield_now().await;
     let as_umask_allows = Permissions::from_mode(0o666);
     let file = tempfile::Builder::new().permissions(as_umask_allows).tempfile_in(scratch.path())?;
     pack(scratch.path(), &top, file.as_file()).with_context(|| format!("cannot write {shown}"))?;
+    yield_now().await;
     file.persist_noclobber(&path).with_context(taken)?;
     emit(&format!("{shown}\n"))
 }
 
 async fn add_files(result: &Path, copy: &Path, args: &ArchiveArgs) -> Result<()> {
     let settings = settings_for(result, &args.search)?;
-    let mut missing = pack_pulled_files(copy, &settings.caches)?;
+    let mut missing = Packer::default().pack(copy, &settings.caches)?;
     if let Some(ticket) = args.ticket.or_from_environment().filter(|_| !missing.is_empty()) {
-        missing = fetch_missing(missing, copy, &ticket).await?;
+        match fetch_missing(missing.clone(), copy, &ticket).await {
+            Ok(still) => missing = still,
+            // A ticket in the environment may have nothing to do with this result.
+            Err(_) if args.ticket.ticket.is_none() => {}
+            Err(error) => return Err(error),
+        }
     }
     for path in with_progress(copy, &settings, args.quiet)?.files {
         if !path.starts_with(binaries_folder(copy)) {

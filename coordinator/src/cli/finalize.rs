@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
+use fleetprof_results::manifest::MANIFEST;
 use fleetprof_results::render::printable;
 use fleetprof_shared::problem::Problem;
 
@@ -13,14 +14,15 @@ use super::output::say;
 use super::progress::Progress;
 use super::report::{named_or_newest, summarize};
 use crate::archive;
-use crate::finalize::{BinaryCache, Finalized, Settings, discard_raw, finalize};
+use crate::finalize::{BinaryCache, Finalized, Settings, finalize};
 use crate::local::result_folder::ClaimedFolder;
 
 const SHOW_EVERY: Duration = Duration::from_millis(200);
 
 pub fn run(args: &FinalizeArgs) -> Result<()> {
     let mut result = named_or_newest(args.result.as_ref())?;
-    let settings = settings_for(&result, &args.search)?;
+    let settings =
+        Settings { discards_raw: args.discard_raw, ..settings_for(&result, &args.search)? };
     ensure!(
         result.is_file() || args.result_dir.is_none(),
         Problem::usage(
@@ -31,16 +33,21 @@ pub fn run(args: &FinalizeArgs) -> Result<()> {
         let name = result.file_name().unwrap_or_default().to_string_lossy();
         let beside =
             name.strip_suffix(archive::SUFFIX).filter(|name| !name.is_empty()).map(PathBuf::from);
-        let mut folder = ClaimedFolder::claim(args.result_dir.clone().or(beside).as_deref())?;
+        let wanted = args.result_dir.clone().or(beside);
+        if let Some(unpacked) = wanted.as_ref().filter(|folder| folder.join(MANIFEST).exists()) {
+            let unpacked = unpacked.display();
+            bail!(Problem::usage(format!(
+                "{unpacked} holds a result already; run `fleetprof finalize {unpacked}`, or choose another -o"
+            )));
+        }
+        let mut folder = ClaimedFolder::claim(wanted.as_deref())?;
         archive::unpack(&result, &folder.path)
             .map_err(|error| Problem::usage(format!("{error:#}")))?;
         folder.set_kept(true);
         result = folder.path.clone();
     }
     with_progress(&result, &settings, args.quiet)?;
-    if args.discard_raw {
-        discard_raw(&result)?;
-    }
+
     summarize(&result, args.quiet, &[])
 }
 

@@ -44,7 +44,7 @@ fn run(command: Command) -> Result<u8> {
         Command::Agent(args) => fleetprof_agent::run(args).map(succeeded),
         Command::Report(args) => report::run(&args).map(succeeded),
         Command::Finalize(args) => finalize::run(&args).map(succeeded),
-        Command::Archive(args) => briefly(archive::run(args)),
+        Command::Archive(args) => on_runtime(Level::WARN, archive::run(args)),
         Command::Record(args)
             if args.detach && !args.detached && args.standing_ticket().is_none() =>
         {

@@ -18,6 +18,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 
 use crate::fleet::NodeLink;
+use crate::local::nearby::runtime_folder;
 
 const FOLDER: &str = "binaries";
 
@@ -41,15 +42,16 @@ impl BinaryCache {
         Ok(Self { folder, fetching: Mutex::default() })
     }
 
-    /// The one that `record` keeps for this user.
-    pub fn user_folder() -> Option<PathBuf> {
-        Some(xdg_folder("XDG_CACHE_HOME", ".cache")?.join(FOLDER))
+    /// Where `record` keeps one for this user: the first of these that it can write to.
+    pub fn user_folders() -> impl Iterator<Item = PathBuf> {
+        let in_home = xdg_folder("XDG_CACHE_HOME", ".cache").map(|base| base.join(FOLDER));
+        in_home.into_iter().chain(runtime_folder().map(|base| base.join(".binaries")))
     }
 
     /// The caches that may have a result's files: this user's, and that of the standing coordinator
     /// whose state folder the result may be in.
     pub fn folders_near(result: &Path) -> Vec<PathBuf> {
-        Self::user_folder().into_iter().chain([result.join("../..").join(FOLDER)]).collect()
+        Self::user_folders().chain([result.join("../..").join(FOLDER)]).collect()
     }
 
     pub fn folder(&self) -> &Path {

@@ -3,18 +3,25 @@
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use fleetprof_results::StagedTable;
 use tokio::sync::oneshot;
 
-use super::packing::pack_pulled_files;
+use super::packing::Packer;
 use super::progress::{Progress, Work};
 use super::replay::{Replay, Settings};
 use crate::raw_log::EMPTY_LENGTH;
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(250);
+
+/// A replay that late names have outdated starts over, but only after this many times as long as
+/// the last such start took, so that it cannot be kept at nothing else.
+const REST_PER_RESTART: u32 = 10;
+
+/// Binaries are packed long before the cache could drop them.
+const PACK_EVERY: Duration = Duration::from_secs(30);
 
 enum Order {
     Publish(oneshot::Sender<Result<()>>),
@@ -44,6 +51,8 @@ impl Finalizer {
             makes_tables,
             replay: None,
             has_failed: false,
+            packer: Packer::default(),
+            rests_until: Instant::now(),
         };
         std::thread::Builder::new()
             .name("finalize".into())
@@ -77,6 +86,8 @@ struct Follower {
     makes_tables: bool,
     replay: Option<Replay>,
     has_failed: bool,
+    packer: Packer,
+    rests_until: Instant,
 }
 
 impl Follower {
@@ -89,17 +100,29 @@ impl Follower {
                     return done.send(()).unwrap_or(());
                 }
                 // After a failure the next publish starts over, and reports it if it comes again.
-                // So it does once the rows are outdated, and until then more would be wasted.
                 Err(mpsc::RecvTimeoutError::Timeout) => {
-                    let is_idle =
-                        self.has_failed || self.replay.as_ref().is_some_and(Replay::is_outdated);
-                    if self.makes_tables && !is_idle && self.log_length() > EMPTY_LENGTH {
-                        self.has_failed = self.catch_up().is_err();
-                    }
+                    self.has_failed = self.has_failed || self.follow().is_err();
                 }
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
             }
         }
+    }
+
+    fn follow(&mut self) -> Result<()> {
+        let (began, is_afresh) =
+            (Instant::now(), self.replay.as_ref().is_none_or(Replay::is_outdated));
+        if self.log_length() == EMPTY_LENGTH || (is_afresh && began < self.rests_until) {
+            return Ok(());
+        }
+        if !self.makes_tables {
+            self.rests_until = began + PACK_EVERY;
+            return self.packer.pack(&self.result, &self.settings.caches).map(drop);
+        }
+        self.catch_up()?;
+        if is_afresh {
+            self.rests_until = Instant::now() + began.elapsed() * REST_PER_RESTART;
+        }
+        Ok(())
     }
 
     fn log_length(&self) -> u64 {
@@ -118,7 +141,12 @@ impl Follower {
 
     fn publish(&mut self) -> Result<()> {
         if !self.makes_tables {
-            return pack_pulled_files(&self.result, &self.settings.caches).map(drop);
+            for (path, _) in self.packer.pack(&self.result, &self.settings.caches)? {
+                tracing::warn!(
+                    "{path:?} is not kept with the result, so it will need --search-dir"
+                );
+            }
+            return Ok(());
         }
         while self.catch_up()?.is_outdated() {}
         let mut replay = self.replay.take().context("there is no replay")?;

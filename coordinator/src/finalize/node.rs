@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use fleetprof_results::Text;
-use fleetprof_results::compact::{CompactSample, TextId, Texts};
+use fleetprof_results::compact::{TextId, Texts};
 use fleetprof_results::render::duration;
 use fleetprof_results::tables::{NodeRow, WindowRow};
 use fleetprof_shared::batch::{Batch, BatchKey, TIME_ROUNDING};
@@ -13,6 +13,8 @@ use fleetprof_shared::clock::ClockMap;
 use fleetprof_shared::messages::{Armed, CommandState};
 use fleetprof_shared::plan::StackMode;
 use fleetprof_shared::time::{FleetTime, NodeTime, Span, clip, nanos, push_merged};
+
+use rustc_hash::FxHashMap;
 
 use super::segment::Segment;
 use super::streams::Streams;
@@ -24,7 +26,7 @@ const STRAGGLERS: Duration = Duration::from_secs(10);
 
 pub struct NodeTrack {
     index: usize,
-    name: TextId,
+    pub name: TextId,
     /// The counts so far. The rest is filled in by [`Self::row`].
     pub tally: Tally,
     armed: Option<Armed>,
@@ -161,30 +163,30 @@ impl NodeTrack {
     fn write_samples(&mut self, batch: &Batch, clock: &ClockMap, streams: &mut Streams) {
         // Rounding must not carry a sample past the span that its batch has reported.
         let latest = batch.account.until - Duration::from_nanos(2);
+        let (mut kept, mut to_fleet, mut window) =
+            (Vec::with_capacity(batch.samples.len()), clock.converter(), Span::default());
         for sample in &batch.samples {
-            let time = clock.to_fleet(sample.time.min(latest));
-            let window =
-                self.windows.get(self.windows.partition_point(|window| window.end <= time));
-            if !window.is_some_and(|window| window.contains(time)) {
-                continue;
+            let time = to_fleet(sample.time.min(latest));
+            if !window.contains(time) {
+                let next = self.windows.partition_point(|window| window.end <= time);
+                window = self.windows.get(next).copied().unwrap_or_default();
             }
-            let (thread, event, stack) = self.segment.resolve(sample);
-            let row = CompactSample {
-                node: self.name,
-                time_ns: time.0,
-                pid: thread.pid.0,
-                tid: thread.tid.0,
-                cpu: sample.cpu,
-                process: thread.process,
-                thread: thread.name,
-                container: thread.container,
-                event,
-                weight: sample.weight as i64,
-                stack_id: streams.stacks.number(stack),
-            };
-            let sampled = &mut self.tally.row.sampled_cpu_ns;
-            *sampled = sampled.saturating_add(row.weight);
-            streams.add_sample(row, self.index as u32, thread.runtimes);
+            if window.contains(time) {
+                kept.push((sample, time));
+            }
+        }
+        let leaves: Vec<_> = kept.iter().map(|(sample, _)| self.segment.leaf_of(sample)).collect();
+        let mut rows = kept.into_iter().zip(streams.stacks.numbers(&leaves));
+        while rows.len() > 0 {
+            let (group, mut places) = (streams.samples(), FxHashMap::default());
+            for ((sample, time), stack_id) in rows.by_ref().take(group.room()) {
+                let place = places
+                    .entry((sample.thread, sample.event))
+                    .or_insert_with(|| group.place_of(self.segment.origin_of(sample, self.name)));
+                group.push(*place, time.0, sample.cpu, sample.weight as i64, stack_id);
+                let sampled = &mut self.tally.row.sampled_cpu_ns;
+                *sampled = sampled.saturating_add_unsigned(sample.weight);
+            }
         }
     }
 

@@ -32,18 +32,27 @@ pub fn finalize(result: &Path, settings: &Settings) -> Result<Finalized> {
     let unread = log.metadata()?.len().saturating_sub(length);
     if unread > 0 {
         let damage = format!("the raw log is damaged or cut short at byte {length}");
+        // A tail that an earlier finalization has done without is no loss.
+        let is_known = manifest.cut_at.is_some_and(|cut| length >= cut);
         ensure!(
-            earlier.is_none(),
+            earlier.is_none() || is_known,
             "{damage}, so the tables are left as they are; copy raw/log again"
+        );
+        ensure!(
+            !settings.discards_raw,
+            "{damage}, and is not discarded unread; finalize without --discard-raw"
         );
         warnings.push(format!("{damage}, and its last {unread} bytes are left out"));
     }
+    let is_cut = manifest.state != State::Finished || manifest.cut_at.is_some();
     if manifest.state != State::Finished {
         warnings.push("the recording was cut short, so its last second or so is missing".into());
     }
     replay.advance_to(length)?;
     let closed = replay.close()?.context("the tables were closed twice")?;
-    replay.end_at_last_sample()?;
+    if is_cut || unread > 0 {
+        replay.end_at_last_sample()?;
+    }
     let (summaries, recording) = replay.stage_summaries()?;
     let Richness { functions, lines } = closed.richness;
     ensure!(
@@ -60,6 +69,7 @@ pub fn finalize(result: &Path, settings: &Settings) -> Result<Finalized> {
         start_ns: Some(recording.start_ns),
         end_ns: Some(recording.end_ns),
         finalized: true,
+        cut_at: (is_cut || unread > 0).then_some(length),
         ..manifest
     };
     // For this moment some tables are old and some new, and no reader may take them for a result.
@@ -68,6 +78,9 @@ pub fn finalize(result: &Path, settings: &Settings) -> Result<Finalized> {
     manifest.write(result)?;
     // Only a `record` that was killed leaves this.
     let _ = fs::remove_file(result.join(CONTROL_TICKET));
+    if settings.discards_raw {
+        discard_raw(result)?;
+    }
     Ok(Finalized { files, warnings })
 }
 
@@ -78,7 +91,9 @@ pub fn lock_log(result: &Path) -> Result<File> {
         result.display(),
     );
     let id = &manifest.recording;
-    let Ok(log) = File::open(log_path(result)) else {
+    // NFS gives an exclusive lock only on a file that is open for writing.
+    let opened = File::options().read(true).write(true).open(log_path(result));
+    let Ok(log) = opened.or_else(|_| File::open(log_path(result))) else {
         bail!(Problem::usage(match manifest.state {
             State::Finished => format!(
                 "{shown} has no raw log, which was discarded, so it cannot be finalized again"
@@ -93,9 +108,15 @@ pub fn lock_log(result: &Path) -> Result<File> {
     };
     // Some network file systems have no locks.
     if let Err(TryLockError::WouldBlock) = log.try_lock() {
-        bail!(Problem::usage(format!(
-            "{shown} is still being recorded or finalized; wait for that, or run `fleetprof stop {shown}`"
-        )));
+        bail!(Problem::usage(match manifest.state {
+            State::Finished => format!(
+                "{shown} is in use, by another `finalize` or by a `record` that waits for its command; wait \
+                 for that, or work on a copy from `fleetprof fetch {shown} -o DIR`"
+            ),
+            _ => format!(
+                "{shown} is still being recorded; wait for that, or run `fleetprof stop {shown}`"
+            ),
+        }));
     }
     Ok(log)
 }

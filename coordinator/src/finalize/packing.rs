@@ -13,31 +13,41 @@ use fleetprof_shared::digest::Hasher;
 use super::names::Shelves;
 use crate::raw_log::{LogReader, NodeRecord, Record};
 
-/// Every binary and debug file that the nodes offered, with its path there.
-fn pulled_files(result: &Path) -> Result<Vec<(String, Content)>> {
-    let (mut log, mut files, mut seen) = (LogReader::open(result)?, Vec::new(), HashSet::new());
-    while let Some(record) = log.next_before(u64::MAX)? {
-        let Record::Node(_, NodeRecord::Batch { bytes, .. }) = record else { continue };
-        for module in names_in(&bytes).unwrap_or_default().0 {
-            if let Module::Binary(binary) = module {
-                let new = binary.files().filter(|(_, content)| seen.insert(*content));
-                files.extend(new.map(|(path, content)| (path.to_owned(), content)));
-            }
-        }
-    }
-    Ok(files)
+/// Follows the log for the binaries and debug files that nodes offer.
+#[derive(Default)]
+pub struct Packer {
+    log: Option<LogReader>,
+    seen: HashSet<Content>,
+    /// Each with its path on the node.
+    unpacked: Vec<(String, Content)>,
 }
 
-/// Returns those that are in none of the caches.
-pub fn pack_pulled_files(result: &Path, caches: &[PathBuf]) -> Result<Vec<(String, Content)>> {
-    let (shelves, mut missing) = (Shelves::new(result, caches, Vec::new()), Vec::new());
-    for (shown, content) in pulled_files(result)? {
-        match shelves.path_of(content) {
-            Some(path) => keep(&path, result, &content.digest.to_string())?,
-            None => missing.push((shown, content)),
+impl Packer {
+    /// Returns those that are in none of the caches.
+    pub fn pack(&mut self, result: &Path, caches: &[PathBuf]) -> Result<Vec<(String, Content)>> {
+        let log = match &mut self.log {
+            Some(log) => log,
+            unopened => unopened.insert(LogReader::open(result)?),
+        };
+        while let Some(record) = log.next_before(u64::MAX)? {
+            let Record::Node(_, NodeRecord::Batch { bytes, .. }) = record else { continue };
+            for module in names_in(&bytes).unwrap_or_default().0 {
+                if let Module::Binary(binary) = module {
+                    let new = binary.files().filter(|(_, content)| self.seen.insert(*content));
+                    self.unpacked.extend(new.map(|(path, content)| (path.to_owned(), content)));
+                }
+            }
         }
+        let (shelves, mut missing) = (Shelves::new(result, caches, Vec::new()), Vec::new());
+        for (shown, content) in &self.unpacked {
+            match shelves.path_of(*content) {
+                Some(path) => keep(&path, result, &content.digest.to_string())?,
+                None => missing.push((shown.clone(), *content)),
+            }
+        }
+        self.unpacked.clone_from(&missing);
+        Ok(missing)
     }
-    Ok(missing)
 }
 
 /// For a file from a search folder, which may have to be found by its name again.

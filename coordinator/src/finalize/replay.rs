@@ -4,11 +4,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use fleetprof_results::compact::TextId;
 use fleetprof_results::tables::{CallRow, CounterRow, RecordingRow, RegionRow, Table};
 use fleetprof_results::{StagedTable, TableWriter};
 use fleetprof_shared::batch::{Batch, names_in};
 use fleetprof_shared::time::{FleetTime, Span};
 use fleetprof_shared::timeline::{Edit, Timeline};
+
+use rustc_hash::FxHashMap;
 
 use super::names::{Names, Shelves};
 use super::node::NodeTrack;
@@ -29,6 +32,8 @@ pub struct Settings {
     /// Besides those in the plan.
     pub search_dirs: Vec<PathBuf>,
     pub progress: Arc<Progress>,
+    /// For `finalize`: delete the raw log afterwards.
+    pub discards_raw: bool,
 }
 
 pub struct Replay {
@@ -39,6 +44,8 @@ pub struct Replay {
     windows: Vec<Span<FleetTime>>,
     marks: Vec<RegionRow>,
     nodes: Vec<NodeTrack>,
+    /// Each node's place in `nodes`, by its name.
+    places: FxHashMap<TextId, usize>,
     /// `None` once closed.
     streams: Option<Streams>,
     /// The log has samples or knots that came after that.
@@ -71,6 +78,7 @@ impl Replay {
         let track = |(index, node)| {
             NodeTrack::new(index, node, header.plan.sampling.stacks, &mut streams.texts)
         };
+        let nodes: Vec<_> = header.nodes.into_iter().enumerate().map(track).collect();
         let this = Self {
             result: result.to_owned(),
             recording,
@@ -78,7 +86,8 @@ impl Replay {
             timeline: None,
             windows: Vec::new(),
             marks: Vec::new(),
-            nodes: header.nodes.into_iter().enumerate().map(track).collect(),
+            places: nodes.iter().map(|node| node.name).zip(0..).collect(),
+            nodes,
             streams: Some(streams),
             has_late_data: false,
             progress,
@@ -102,7 +111,7 @@ impl Replay {
             for record in wave {
                 self.apply(record, &mut batches)?;
             }
-            self.settle()?;
+            self.settle(false)?;
             self.progress.update(|work| work.log_bytes_done = self.log.position());
         }
         ensure!(
@@ -173,19 +182,19 @@ impl Replay {
         Ok(())
     }
 
-    fn settle(&mut self) -> Result<()> {
+    fn settle(&mut self, at_end: bool) -> Result<()> {
         let Some(streams) = &mut self.streams else { return Ok(()) };
-        streams.settle(|node, stack, runtimes| self.nodes[node].tally.add_sample(stack, runtimes))
+        let mut tallies: Vec<_> = self.nodes.iter_mut().map(|node| &mut node.tally).collect();
+        streams.settle(at_end, &mut tallies, &self.places)
     }
 
     /// Writes the rest of the large tables. `None` if that was done before.
     pub fn close(&mut self) -> Result<Option<Closed>> {
         ensure!(self.timeline.is_some(), "the recording never started");
-        for index in 0..self.nodes.len() {
-            let Some(streams) = &mut self.streams else { return Ok(None) };
-            self.nodes[index].write_batches(true, &self.windows, streams);
-            self.settle()?;
+        if let Some(streams) = &mut self.streams {
+            self.nodes.iter_mut().for_each(|node| node.write_batches(true, &self.windows, streams));
         }
+        self.settle(true)?;
         let Some(streams) = self.streams.take() else { return Ok(None) };
         self.nodes.iter_mut().for_each(|node| node.tally.close(&streams.frames.names));
         let mut closed = streams.close()?;
@@ -197,11 +206,7 @@ impl Replay {
 
     /// For a log whose coordinator was killed: the recording ended where its data does.
     pub fn end_at_last_sample(&mut self) -> Result<()> {
-        let Some(start) =
-            self.timeline.as_ref().filter(|it| it.end().is_none()).map(Timeline::start)
-        else {
-            return Ok(());
-        };
+        let start = self.timeline.as_ref().context("the recording never started")?.start();
         let ends = self
             .nodes
             .iter()

@@ -1,24 +1,22 @@
 //! Translates one segment's IDs into the fleet's. Nothing in a batch is taken on trust.
 
 use anyhow::{Context, Result, ensure};
-use fleetprof_results::compact::TextId;
+use fleetprof_results::compact::{Origin, TextId};
 use fleetprof_shared::batch::{Batch, BatchKey, GeneratedCode, Module, Pid, Sample, Tid};
 
 use super::frames::{FleetModule, FrameId};
 use super::names::BinaryId;
-use super::runtimes::Runtimes;
 use super::stacks::NodeId;
 use super::streams::Streams;
 
 const UNDEFINED: &str = "a batch uses an ID that it lacks";
 
-pub struct ThreadNames {
-    pub pid: Pid,
-    pub tid: Tid,
-    pub process: Option<TextId>,
-    pub name: Option<TextId>,
-    pub container: Option<TextId>,
-    pub runtimes: Runtimes,
+struct ThreadNames {
+    pid: Pid,
+    tid: Tid,
+    process: Option<TextId>,
+    name: Option<TextId>,
+    container: Option<TextId>,
 }
 
 #[derive(Clone, Copy)]
@@ -58,8 +56,8 @@ impl Segment {
         self.threads.extend(batch.threads.iter().map(|thread| {
             let [process, name, container] = [&thread.process, &thread.name, &thread.container]
                 .map(|text| text.as_deref().map(|text| texts.id(text)));
-            let runtimes = thread.process.as_deref().map(Runtimes::of).unwrap_or_default();
-            ThreadNames { pid: thread.pid, tid: thread.tid, process, name, container, runtimes }
+
+            ThreadNames { pid: thread.pid, tid: thread.tid, process, name, container }
         }));
         self.modules.extend(batch.modules.iter().map(|module| match module {
             Module::Binary(binary) => {
@@ -99,11 +97,14 @@ impl Segment {
     }
 
     /// For a sample of the batch that [`Self::extend`] has just accepted.
-    pub fn resolve(&self, sample: &Sample) -> (&ThreadNames, TextId, NodeId) {
-        (
-            &self.threads[sample.thread as usize],
-            self.events[sample.event as usize],
-            self.stacks[sample.stack as usize],
-        )
+    pub fn origin_of(&self, sample: &Sample, node: TextId) -> Origin {
+        let ThreadNames { pid, tid, process, name, container } =
+            self.threads[sample.thread as usize];
+        let event = self.events[sample.event as usize];
+        Origin { node, pid: pid.0, tid: tid.0, process, thread: name, container, event }
+    }
+
+    pub fn leaf_of(&self, sample: &Sample) -> NodeId {
+        self.stacks[sample.stack as usize]
     }
 }

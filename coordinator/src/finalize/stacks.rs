@@ -12,14 +12,9 @@ use super::frames::{FrameId, Frames};
 use super::progress::Progress;
 use super::runtimes::Runtimes;
 
-/// With the names that they have in the table.
-const STATUSES: [(StackStatus, &str); 5] = [
-    (StackStatus::Complete, "complete"),
-    (StackStatus::Truncated, "truncated"),
-    (StackStatus::Broken, "broken"),
-    (StackStatus::Doubtful, "doubtful"),
-    (StackStatus::LeafOnly, "leaf"),
-];
+/// As the table has them, in the order of [`StackStatus::ALL`].
+const STATUSES: [&str; StackStatus::ALL.len()] =
+    ["complete", "truncated", "broken", "doubtful", "leaf"];
 
 const UNUSED: u32 = u32::MAX;
 
@@ -30,6 +25,12 @@ pub struct NodeId(u32);
 #[derive(Clone, Copy)]
 pub struct UsedStack {
     pub leaf: Leaf,
+    pub traits: Traits,
+}
+
+/// What a node's counts need to know of a stack.
+#[derive(Clone, Copy)]
+pub struct Traits {
     pub status: StackStatus,
     pub leaf_is_unnamed: bool,
     pub runtimes: Runtimes,
@@ -64,24 +65,36 @@ impl Stacks {
     pub fn node(&mut self, caller: Caller, frame: FrameId, known: &[NodeId]) -> Option<NodeId> {
         let caller = match caller {
             Caller::Node(id) => *known.get(id as usize)?,
-            Caller::None(status) => {
-                NodeId(STATUSES.iter().position(|(it, _)| *it == status)? as u32)
-            }
+            Caller::None(status) => NodeId(status as u32),
         };
-        Some(*self.ids.entry((caller, frame)).or_insert_with(|| {
+        // Most nodes come straight after their caller, and those need no entry in the map.
+        let (next, new) = (NodeId(caller.0 + 1), NodeId(self.nodes.len() as u32));
+        let id = match self.nodes.get(next.0 as usize) {
+            Some(node) if !is_root(next) && *node == (caller, frame) => next,
+            Some(_) => *self.ids.entry((caller, frame)).or_insert(new),
+            None => new,
+        };
+        if id == new {
             self.nodes.push((caller, frame));
             self.numbers.push(UNUSED);
-            NodeId(self.nodes.len() as u32 - 1)
-        }))
+        }
+        Some(id)
     }
 
-    pub fn number(&mut self, leaf: NodeId) -> u32 {
-        let number = &mut self.numbers[leaf.0 as usize];
-        if *number == UNUSED {
-            *number = (self.used.len() + self.fresh.len()) as u32;
-            self.fresh.push(leaf);
+    /// The number of each one's stack, in a loop of its own so that its cache misses overlap.
+    pub fn numbers(&mut self, leaves: &[NodeId]) -> Vec<u32> {
+        let mut numbers: Vec<_> = leaves.iter().map(|leaf| self.numbers[leaf.0 as usize]).collect();
+        for (number, leaf) in
+            numbers.iter_mut().zip(leaves).filter(|(number, _)| **number == UNUSED)
+        {
+            let known = &mut self.numbers[leaf.0 as usize];
+            if *known == UNUSED {
+                *known = (self.used.len() + self.fresh.len()) as u32;
+                self.fresh.push(*leaf);
+            }
+            *number = *known;
         }
-        *number
+        numbers
     }
 
     /// From the leaf outwards, and last the root.
@@ -117,11 +130,13 @@ impl Stacks {
                 innermost.get_or_insert((frame, rows.len() - 1));
             }
             let (frame, outer) = innermost.expect("a stack has at least one frame");
-            let (status, name) = STATUSES[self.path(leaf).last().map_or(0, |root| root.0 as usize)];
+            let root = self.path(leaf).last().map_or(0, |root| root.0 as usize);
+            let (status, name) = (StackStatus::ALL[root], STATUSES[root]);
             self.table.push(self.used.len() as u32, &rows, name, texts)?;
             let leaf =
                 Leaf { function: rows[0].1, outer_function: rows[outer].1, module: frame.module };
-            self.used.push(UsedStack { leaf, status, leaf_is_unnamed: frame.is_unnamed, runtimes });
+            let traits = Traits { status, leaf_is_unnamed: frame.is_unnamed, runtimes };
+            self.used.push(UsedStack { leaf, traits });
         }
         Ok(())
     }

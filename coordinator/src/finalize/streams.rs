@@ -4,8 +4,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use fleetprof_results::StagedTable;
-use fleetprof_results::compact::{CompactSample, SampleWriter, Texts};
+use fleetprof_results::compact::{Origin, Samples, TextId, Texts};
+use fleetprof_results::tables::SampleRow;
+use fleetprof_results::{StagedTable, TableWriter};
 use fleetprof_shared::batch::{
     ANONYMOUS_MODULE, FileOffset, GeneratedCode, JIT_MODULE, LateName, Module,
 };
@@ -15,7 +16,8 @@ use super::frames::{FleetModule, FrameId, Frames, Richness};
 use super::names::Names;
 use super::progress::Progress;
 use super::runtimes::Runtimes;
-use super::stacks::{Stacks, UsedStack};
+use super::stacks::Stacks;
+use super::tally::Tally;
 
 /// One run of one node's agent, by the node's index and the incarnation.
 pub type Agent = (usize, u32);
@@ -24,9 +26,10 @@ pub struct Streams {
     pub texts: Texts,
     pub frames: Frames,
     pub stacks: Stacks,
-    samples: SampleWriter,
-    /// Samples whose stacks may not be named yet, with their node's index and process's runtime.
-    waiting: Vec<(CompactSample, u32, Runtimes)>,
+    samples: TableWriter<SampleRow>,
+    /// Samples whose stacks may not be named yet: full row groups, and the one being filled.
+    full: Vec<Samples>,
+    filling: Samples,
     late_names: FxHashMap<(Agent, GeneratedCode, u64), (FleetModule, FileOffset)>,
     has_unnamed_code: bool,
     has_news_of_code: bool,
@@ -51,8 +54,9 @@ impl Streams {
             texts: Texts::default(),
             frames: Frames::create(result, recording, names)?,
             stacks: Stacks::create(result, recording)?,
-            samples: SampleWriter::create(result, recording)?,
-            waiting: Vec::new(),
+            samples: TableWriter::create(result, recording)?,
+            full: Vec::new(),
+            filling: Samples::default(),
             late_names: FxHashMap::default(),
             has_unnamed_code: false,
             has_news_of_code: false,
@@ -92,28 +96,49 @@ impl Streams {
         self.frames.id(module, offset)
     }
 
-    pub fn add_sample(&mut self, sample: CompactSample, node: u32, runtimes: Runtimes) {
-        self.waiting.push((sample, node, runtimes));
+    /// A group that has room.
+    pub fn samples(&mut self) -> &mut Samples {
+        if self.filling.room() == 0 {
+            self.full.push(std::mem::replace(&mut self.filling, Samples::with_full_capacity()));
+        }
+        &mut self.filling
     }
 
-    /// Names the new frames, and writes the samples that were waiting for them.
-    pub fn settle(&mut self, mut count: impl FnMut(usize, &UsedStack, Runtimes)) -> Result<()> {
+    /// Names the new frames, and writes the row groups that are full, or `at_end` all. `tally_of`
+    /// gives the place in `tallies` for a node's name.
+    pub fn settle(
+        &mut self,
+        at_end: bool,
+        tallies: &mut [&mut Tally],
+        tally_of: &FxHashMap<TextId, usize>,
+    ) -> Result<()> {
         self.stacks.write_fresh(&mut self.frames, &mut self.texts, &self.progress)?;
-        let samples = self.waiting.len() as u64;
-        for (sample, node, runtimes) in self.waiting.drain(..) {
-            let stack = &self.stacks.used[sample.stack_id as usize];
-            count(node as usize, stack, runtimes);
-            self.samples.push(sample, stack.leaf, &mut self.texts)?;
+        self.full.extend(at_end.then(|| std::mem::take(&mut self.filling)));
+        for samples in std::mem::take(&mut self.full) {
+            // A loop of its own for each lookup, so that its cache misses overlap.
+            let (used, ids) =
+                (&self.stacks.used, || samples.stack_id.iter().map(|id| *id as usize));
+            let leaves: Vec<_> = ids().map(|id| used[id].leaf).collect();
+            let traits: Vec<_> = ids().map(|id| used[id].traits).collect();
+            let describe = |origin: &Origin| {
+                let process = origin.process.map(|name| Runtimes::of(self.texts.get(name)));
+                (tally_of[&origin.node], process.unwrap_or_default())
+            };
+            let origins: Vec<_> = samples.origins.iter().map(describe).collect();
+            for (origin, traits) in samples.origin.iter().zip(traits) {
+                let (node, of_process) = origins[*origin as usize];
+                tallies[node].add_sample(traits, of_process);
+            }
+            self.progress.update(|work| work.samples += leaves.len() as u64);
+            self.samples.write_samples(samples, leaves, &mut self.texts)?;
         }
-        self.progress.update(|work| work.samples += samples);
         Ok(())
     }
 
     pub fn close(mut self) -> Result<Closed> {
         let richness = self.frames.richness;
         let (frames, names) = self.frames.close()?;
-        let tables =
-            vec![frames, self.stacks.close(&mut self.texts)?, self.samples.close(&mut self.texts)?];
+        let tables = vec![frames, self.stacks.close(&mut self.texts)?, self.samples.close()?];
         Ok(Closed { tables, names, richness })
     }
 }

@@ -7,7 +7,7 @@ use fleetprof_shared::batch::{Batch, Loss, Module, STACK_SIZES, StackStatus};
 
 use super::names::{BinaryId, Names};
 use super::runtimes::{RuntimeTally, Runtimes};
-use super::stacks::UsedStack;
+use super::stacks::Traits;
 
 pub struct Tally {
     pub row: NodeRow,
@@ -59,7 +59,7 @@ impl Tally {
         }
     }
 
-    pub fn add_sample(&mut self, stack: &UsedStack, of_process: Runtimes) {
+    pub fn add_sample(&mut self, stack: Traits, of_process: Runtimes) {
         self.row.samples += 1;
         self.row.truncated_samples += i64::from(stack.status == StackStatus::Truncated);
         self.row.broken_samples += i64::from(stack.status == StackStatus::Broken);

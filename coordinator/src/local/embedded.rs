@@ -41,10 +41,11 @@ impl Embedded {
         local_nodes: Option<u16>,
         share_terminal: bool,
     ) -> Result<Self> {
+        runtime_folder()?;
         let cache =
-            BinaryCache::user_folder().and_then(|folder| BinaryCache::open_folder(folder).ok());
+            BinaryCache::user_folders().find_map(|folder| BinaryCache::open_folder(folder).ok());
         let cache = cache
-            .map_or_else(|| BinaryCache::open_folder(runtime_folder()?.join(".binaries")), Ok)?;
+            .context("cannot make a cache for binaries; set XDG_CACHE_HOME to a folder of yours")?;
         let store = Store::One(id.clone(), result.to_owned());
         let address = (Ipv4Addr::LOCALHOST, 0).into();
         let coordinator =

@@ -129,7 +129,9 @@ mod tests {
             fs::write(log_path(result.path()), &bytes[..cut as usize]).unwrap();
             assert_eq!(read_all(result.path()), (records[..1].to_vec(), first_end));
         }
-        let writer = LogWriter::reopen(result.path(), first_end).unwrap();
+        let writer =
+            LogWriter::reopen(LogWriter::lock(result.path()).unwrap(), result.path(), first_end)
+                .unwrap();
         writer.append(records[1].clone());
         writer.sync().await.unwrap();
         assert_eq!(read_all(result.path()).0, records);

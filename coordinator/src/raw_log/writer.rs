@@ -39,11 +39,17 @@ impl LogWriter {
         Self::start(file, log_path(result))
     }
 
-    /// Goes on from `length`. What a crash left after that is moved to a file beside the log.
-    pub fn reopen(result: &Path, length: u64) -> Result<Self> {
-        let path = log_path(result);
-        let mut file = File::options().read(true).write(true).open(&path)?;
+    /// Opens the log, and keeps `finalize` out of it. Waits if one is running.
+    pub fn lock(result: &Path) -> Result<File> {
+        let file = File::options().read(true).write(true).open(log_path(result))?;
         keep_finalize_out(&file);
+        Ok(file)
+    }
+
+    /// Goes on from `length`. What a crash left after that is moved to a file beside the log.
+    pub fn reopen(mut file: File, result: &Path, length: u64) -> Result<Self> {
+        let path = log_path(result);
+
         if file.metadata()?.len() > length {
             file.seek(SeekFrom::Start(length))?;
             io::copy(

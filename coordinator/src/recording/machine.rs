@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use fleetprof_shared::plan::Plan;
+use fleetprof_shared::plan::{Attach, Plan, Target};
 use fleetprof_shared::problem::Problem;
 use fleetprof_shared::steering::Steering;
 use fleetprof_shared::time::{FleetTime, Span};
@@ -259,6 +259,11 @@ impl Recording {
         let in_the_dark =
             || self.members.iter().all(|member| !member.is_online() && !member.written_off);
         let unfinished = || self.members.iter().filter(|member| member.may_have_command_running());
+        // Such a target has no end of its own, so an outage does not stand for one.
+        if matches!(&self.plan.target, Target::Attach(target) if !matches!(target, Attach::Pids(_)))
+        {
+            return unfinished().all(|member| member.written_off);
+        }
         unfinished().all(|member| member.is_past_grace(now, self.plan.grace))
             && !(timeline.end().is_some() && unfinished().next().is_some() && in_the_dark())
     }

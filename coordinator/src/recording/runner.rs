@@ -72,6 +72,7 @@ impl Runner {
             start_ns: None,
             end_ns: None,
             exit_status: None,
+            cut_at: None,
             finalized: !header.plan.output.no_finalize,
         };
         manifest.write(&result)?;
@@ -82,8 +83,9 @@ impl Runner {
 
     /// Carries on from a result folder's raw log. Blocks on the disk.
     pub fn reopen(result: PathBuf, cache: Arc<BinaryCache>) -> Result<Self> {
+        let log = LogWriter::lock(&result)?;
         // Without an exit status it is reopened at the next start too, should this one be cut short.
-        let manifest = Manifest { exit_status: None, ..Manifest::read(&result)? };
+        let manifest = Manifest { exit_status: None, cut_at: None, ..Manifest::read(&result)? };
         manifest.write(&result)?;
         let mut reader = LogReader::open(&result)?;
         let mut header = reader.header()?;
@@ -93,7 +95,7 @@ impl Runner {
             machine.restore(record);
         }
         machine.resume(header.clock.now(), manifest.state == State::Finished);
-        let log = LogWriter::reopen(&result, reader.position())?;
+        let log = LogWriter::reopen(log, &result, reader.position())?;
         Self::assemble(result, header, machine, log, manifest, cache)
     }
 

@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use fleetprof_results::layout::log_path;
 use fleetprof_results::render::duration;
 use fleetprof_shared::clock::FleetClock;
 use fleetprof_shared::messages::AgentRequest;
@@ -28,6 +29,7 @@ pub use store::{CONTROL_TICKET, Store, files_of, listed, require_finished, store
 use crate::api::Order;
 use crate::finalize::BinaryCache;
 use crate::fleet::{Fleet, NodeLink, Presence};
+use crate::local::nearby::is_held;
 use crate::raw_log::{Header, SelectedNode};
 use crate::recording::Runner;
 
@@ -124,6 +126,10 @@ impl Coordinator {
     }
 
     async fn reopen(self: &Arc<Self>, id: &RecordingId) {
+        // A `finalize` of this result must not hold up every other recording.
+        while self.runner(id).is_none() && is_held(&log_path(&self.store.folder(id))) {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
         let _opening = self.opening.lock().await;
         if self.runner(id).is_some() || !self.store.wants_samples(id) {
             return;

@@ -107,9 +107,7 @@ impl ResultFile {
 /// The manifest comes last, so that a copy says it is finished only once it is.
 pub fn files_of(result: &Path) -> Result<Vec<ResultFile>> {
     let mut paths = Vec::new();
-    // The coordinator keeps a raw log that is to be discarded for as long as commands run.
-    let plan = serde_json::from_value::<Plan>(Manifest::read(result)?.plan);
-    let unwanted = plan.is_ok_and(|plan| plan.output.discard_raw).then(|| raw_folder(result));
+    let unwanted = Manifest::read(result)?.raw_log_is_unwanted().then(|| raw_folder(result));
     for folder in subfolders().filter(|folder| Some(result.join(folder)) != unwanted) {
         for entry in fs::read_dir(result.join(folder)).into_iter().flatten() {
             paths.push(format!("{folder}/{}", entry?.file_name().display()));
@@ -154,6 +152,14 @@ pub fn require_finished(manifest: &Manifest) -> Result<(), Problem> {
 
 pub fn stored_statuses(result: &Path, manifest: &Manifest) -> Result<Vec<NodeStatus>> {
     require_finished(manifest)?;
+    let id = &manifest.recording;
+    ensure!(
+        manifest.finalized,
+        Problem::usage(format!(
+            "recording {id} has finished with --no-finalize, so nothing is known of its nodes until `fleetprof finalize` \
+         has run on its result; `fleetprof fetch {id}` makes a copy"
+        ))
+    );
     let result = ResultFolder::open(result)?;
     let status = |row: NodeRow| NodeStatus {
         recording: manifest.recording.clone(),

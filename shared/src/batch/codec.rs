@@ -1,13 +1,14 @@
 //! A batch as bytes: a checksum, then a list of columns, each compressed on its own.
 
-use std::io::Read;
+use std::borrow::Cow;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Batch, LateName, Module, Sample};
+use super::numbers::{self, Numbers, unzigzag, zigzag};
+use super::{Batch, Caller, LateName, Module, Sample, StackNode, StackStatus};
 use crate::time::NodeTime;
 use crate::wire;
 
@@ -16,6 +17,9 @@ pub const TIME_ROUNDING: Duration = Duration::from_nanos(500);
 
 const ZSTD_LEVEL: i32 = 3;
 
+/// A caller is a status below this, and otherwise this plus its step from the caller before it.
+const FIRST_STEP: u64 = 16;
+
 /// An absent section reads as empty, so that old batches stay readable as sections are added.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Section {
@@ -23,7 +27,8 @@ enum Section {
     Events,
     Modules,
     Frames,
-    Stacks,
+    StackCaller,
+    StackFrame,
     Threads,
     SampleTime,
     SampleCpu,
@@ -34,29 +39,62 @@ enum Section {
     LateNames,
 }
 
-struct Sections(Vec<(Section, Vec<u8>)>);
+struct Sections<'a>(Vec<(Section, Cow<'a, [u8]>)>);
 
-impl Sections {
+impl<'a> Sections<'a> {
     fn put<T: Serialize>(&mut self, section: Section, values: &[T]) -> Result<()> {
-        if !values.is_empty() {
-            self.0.push((section, zstd::bulk::compress(&wire::encode(values), ZSTD_LEVEL)?));
+        if values.is_empty() { Ok(()) } else { self.put_bytes(section, &wire::encode(values)) }
+    }
+
+    fn put_numbers(&mut self, section: Section, values: impl Iterator<Item = u64>) -> Result<()> {
+        self.put_bytes(section, &numbers::encode(values))
+    }
+
+    fn put_bytes(&mut self, section: Section, bytes: &[u8]) -> Result<()> {
+        if !bytes.is_empty() {
+            self.0.push((section, zstd::bulk::compress(bytes, ZSTD_LEVEL)?.into()));
         }
         Ok(())
     }
 
     fn get<T: DeserializeOwned>(&self, section: Section) -> Result<Vec<T>> {
+        match self.bytes(section)? {
+            bytes if bytes.is_empty() => Ok(Vec::new()),
+            bytes => wire::decode(&bytes)
+                .with_context(|| format!("a batch has a bad {section:?} section")),
+        }
+    }
+
+    fn bytes(&self, section: Section) -> Result<Vec<u8>> {
         let Some((_, packed)) = self.0.iter().find(|(name, _)| *name == section) else {
             return Ok(Vec::new());
         };
-        let mut bytes = Vec::new();
-        zstd::Decoder::with_buffer(&packed[..])?
-            .take(wire::LIMIT as u64)
-            .read_to_end(&mut bytes)?;
-        wire::decode(&bytes).with_context(|| format!("a batch has a bad {section:?} section"))
+        let size = zstd::zstd_safe::get_frame_content_size(packed).ok().flatten();
+        let size = size.filter(|size| *size <= wire::LIMIT as u64);
+        let bytes = size.and_then(|size| zstd::bulk::decompress(packed, size as usize).ok());
+        bytes.with_context(|| format!("a batch's {section:?} section cannot be unpacked"))
     }
 
-    fn open(bytes: &[u8]) -> Result<Self> {
-        Ok(Self(wire::decode(verify(bytes)?).context("a batch has sections of an unknown kind")?))
+    /// Makes a row from each set of numbers at one place in the columns.
+    fn rows<T, const N: usize>(
+        &self,
+        columns: [Section; N],
+        mut row: impl FnMut(&mut [Numbers<'_>; N]) -> Option<T>,
+    ) -> Result<Vec<T>> {
+        let bytes = columns.iter().map(|column| self.bytes(*column)).collect::<Result<Vec<_>>>()?;
+        let mut numbers = std::array::from_fn(|column| Numbers(&bytes[column]));
+        let count = numbers[0].count();
+        let mut rows = Vec::with_capacity(count.min(wire::LIMIT / size_of::<T>()));
+        rows.extend((0..rows.capacity().min(count)).map_while(|_| row(&mut numbers)));
+        let is_whole = rows.len() == count && numbers.iter().all(|rest| rest.0.is_empty());
+        ensure!(is_whole, "a batch's columns do not match");
+        Ok(rows)
+    }
+
+    fn open(bytes: &'a [u8]) -> Result<Self> {
+        let sections: Vec<(Section, &[u8])> = wire::decode_borrowed(verify(bytes)?)
+            .context("a batch has sections of an unknown kind")?;
+        Ok(Self(sections.into_iter().map(|(name, bytes)| (name, bytes.into())).collect()))
     }
 }
 
@@ -89,66 +127,78 @@ impl TimeBase {
 
 impl Batch {
     pub fn encode(&self) -> Result<Vec<u8>> {
-        let mut base = TimeBase::default();
-        let steps = self.column(|sample| {
+        let (mut base, mut last_caller) = (TimeBase::default(), 0);
+        let (samples, stacks) = (|| self.samples.iter(), || self.stacks.iter());
+        let steps = samples().map(|sample| {
             let micros = (sample.time + TIME_ROUNDING).0.div_euclid(1_000);
-            micros - std::mem::replace(base.on(sample.cpu), micros)
+            zigzag(micros - std::mem::replace(base.on(sample.cpu), micros))
+        });
+        // Down a new branch, each caller is the node after the last.
+        let callers = stacks().map(|node| match node.caller {
+            Caller::None(status) => status as u64,
+            Caller::Node(id) => {
+                FIRST_STEP + zigzag(i64::from(id) - std::mem::replace(&mut last_caller, id.into()))
+            }
         });
         let mut sections = Sections(Vec::new());
         sections.put(Section::Account, std::slice::from_ref(&self.account))?;
         sections.put(Section::Events, &self.events)?;
         sections.put(Section::Modules, &self.modules)?;
         sections.put(Section::Frames, &self.frames)?;
-        sections.put(Section::Stacks, &self.stacks)?;
+        sections.put_numbers(Section::StackCaller, callers)?;
+        sections.put_numbers(Section::StackFrame, stacks().map(|node| node.frame.into()))?;
         sections.put(Section::Threads, &self.threads)?;
-        sections.put(Section::SampleTime, &steps)?;
-        sections.put(Section::SampleCpu, &self.column(|sample| sample.cpu))?;
-        sections.put(Section::SampleThread, &self.column(|sample| sample.thread))?;
-        sections.put(Section::SampleEvent, &self.column(|sample| sample.event))?;
-        sections.put(Section::SampleWeight, &self.column(|sample| sample.weight))?;
-        sections.put(Section::SampleStack, &self.column(|sample| sample.stack))?;
+        sections.put_numbers(Section::SampleTime, steps)?;
+        sections.put_numbers(Section::SampleCpu, samples().map(|sample| sample.cpu.into()))?;
+        sections
+            .put_numbers(Section::SampleThread, samples().map(|sample| sample.thread.into()))?;
+        sections.put_numbers(Section::SampleEvent, samples().map(|sample| sample.event.into()))?;
+        sections.put_numbers(Section::SampleWeight, samples().map(|sample| sample.weight))?;
+        sections.put_numbers(Section::SampleStack, samples().map(|sample| sample.stack.into()))?;
         sections.put(Section::LateNames, &self.late_names)?;
         let body = wire::encode(&sections.0);
         Ok([&crc32fast::hash(&body).to_le_bytes()[..], &body].concat())
     }
 
-    fn column<T>(&self, field: impl FnMut(&Sample) -> T) -> Vec<T> {
-        self.samples.iter().map(field).collect()
-    }
-
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        let sections = Sections::open(bytes)?;
-        let steps: Vec<i64> = sections.get(Section::SampleTime)?;
-        let cpus: Vec<u16> = sections.get(Section::SampleCpu)?;
-        let threads: Vec<u32> = sections.get(Section::SampleThread)?;
-        let events: Vec<u32> = sections.get(Section::SampleEvent)?;
-        let weights: Vec<u64> = sections.get(Section::SampleWeight)?;
-        let stacks: Vec<u32> = sections.get(Section::SampleStack)?;
-        let lengths = [cpus.len(), threads.len(), events.len(), weights.len(), stacks.len()];
-        ensure!(lengths == [steps.len(); 5], "a batch has columns of different lengths");
-
-        let mut base = TimeBase::default();
-        let sample = |row: usize| {
-            let micros = base.on(cpus[row]);
-            *micros = micros.saturating_add(steps[row]);
-            Sample {
-                time: NodeTime(micros.saturating_mul(1_000)),
-                cpu: cpus[row],
-                thread: threads[row],
-                event: events[row],
-                weight: weights[row],
-                stack: stacks[row],
-            }
-        };
+        use Section::*;
+        let (sections, mut base, mut last_caller) =
+            (Sections::open(bytes)?, TimeBase::default(), 0i64);
+        let stacks = sections.rows([StackCaller, StackFrame], |[callers, frames]| {
+            let caller = match callers.take::<u64>()? {
+                status @ ..FIRST_STEP => Caller::None(*StackStatus::ALL.get(status as usize)?),
+                step => {
+                    last_caller = last_caller.checked_add(unzigzag(step - FIRST_STEP))?;
+                    Caller::Node(last_caller.try_into().ok()?)
+                }
+            };
+            Some(StackNode { caller, frame: frames.take()? })
+        })?;
+        let columns = [SampleTime, SampleCpu, SampleThread, SampleEvent, SampleWeight, SampleStack];
+        let samples =
+            sections.rows(columns, |[steps, cpus, threads, events, weights, stacks]| {
+                let cpu = cpus.take()?;
+                let micros = base.on(cpu);
+                *micros = micros.saturating_add(unzigzag(steps.take()?));
+                let time = NodeTime(micros.saturating_mul(1_000));
+                Some(Sample {
+                    time,
+                    cpu,
+                    thread: threads.take()?,
+                    event: events.take()?,
+                    weight: weights.take()?,
+                    stack: stacks.take()?,
+                })
+            })?;
         Ok(Self {
-            account: sections.get(Section::Account)?.pop().context("a batch has no account")?,
-            events: sections.get(Section::Events)?,
-            modules: sections.get(Section::Modules)?,
-            frames: sections.get(Section::Frames)?,
-            stacks: sections.get(Section::Stacks)?,
-            threads: sections.get(Section::Threads)?,
-            samples: (0..steps.len()).map(sample).collect(),
-            late_names: sections.get(Section::LateNames)?,
+            account: sections.get(Account)?.pop().context("a batch has no account")?,
+            events: sections.get(Events)?,
+            modules: sections.get(Modules)?,
+            frames: sections.get(Frames)?,
+            stacks,
+            threads: sections.get(Threads)?,
+            samples,
+            late_names: sections.get(LateNames)?,
         })
     }
 }
@@ -156,7 +206,7 @@ impl Batch {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::batch::{Caller, FileOffset, Frame, Loss, Pid, StackNode, StackStatus, Thread, Tid};
+    use crate::batch::{FileOffset, Frame, Loss, Pid, Thread, Tid};
     use crate::time::Span;
 
     fn batch(seed: u64) -> Batch {
@@ -165,7 +215,12 @@ mod tests {
             events: vec!["cpu-clock".into()],
             modules: vec![Module::Opaque("[kernel]".into())],
             frames: vec![Frame { module: 0, offset: FileOffset(u64::MAX) }],
-            stacks: vec![StackNode { caller: Caller::None(StackStatus::Truncated), frame: 0 }],
+            stacks: StackStatus::ALL
+                .map(Caller::None)
+                .into_iter()
+                .chain([u32::MAX, 0, 1].map(Caller::Node))
+                .map(|caller| StackNode { caller, frame: 0 })
+                .collect(),
             threads: vec![Thread {
                 pid: Pid(1),
                 tid: Tid(-1),

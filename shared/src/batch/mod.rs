@@ -7,6 +7,7 @@
 //! add a variant at the end, or a new section in `codec.rs`.
 
 mod codec;
+mod numbers;
 
 use serde::{Deserialize, Serialize};
 
@@ -188,20 +189,20 @@ pub struct Frame {
 }
 
 /// Stacks form a tree, so a stack is the ID of its innermost node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct StackNode {
     pub caller: Caller,
     pub frame: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Caller {
     Node(u32),
     /// The unwinding ended here, in this way.
     None(StackStatus),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum StackStatus {
     /// It reaches the thread's first frame.
     Complete,
@@ -213,6 +214,12 @@ pub enum StackStatus {
     Doubtful,
     /// No callers were asked for.
     LeafOnly,
+}
+
+impl StackStatus {
+    /// In the order of their numbers in a batch.
+    pub const ALL: [Self; 5] =
+        [Self::Complete, Self::Truncated, Self::Broken, Self::Doubtful, Self::LeafOnly];
 }
 
 #[derive(

@@ -65,14 +65,28 @@ impl ClockMap {
     }
 
     pub fn to_fleet(&self, time: NodeTime) -> FleetTime {
-        let next = self.knots.partition_point(|knot| knot.node <= time);
-        let from = &self.knots[next.saturating_sub(1)];
-        let Some(to) = self.knots.get(next).filter(|_| next > 0) else {
-            return from.to_fleet(time);
-        };
-        let share = (time.0 - from.node.0) as f64 / (to.node.0 - from.node.0) as f64;
-        let change = (to.offset_ns() - from.offset_ns()) as f64 * share;
-        FleetTime(from.to_fleet(time).0 + change.round() as i64)
+        self.converter()(time)
+    }
+
+    /// [`Self::to_fleet`] for many times, each of which is mostly between the same knots as the last.
+    pub fn converter(&self) -> impl FnMut(NodeTime) -> FleetTime {
+        let (mut stretch, mut from, mut slope) = (Span::default(), self.last(), 0.0);
+        move |time| {
+            if !stretch.contains(time) {
+                let next = self.knots.partition_point(|knot| knot.node <= time);
+                from = &self.knots[next.saturating_sub(1)];
+                let Some(to) = self.knots.get(next).filter(|_| next > 0) else {
+                    stretch = Span::default();
+                    return from.to_fleet(time);
+                };
+                stretch = Span::new(from.node, to.node);
+                slope =
+                    (to.offset_ns() - from.offset_ns()) as f64 / (to.node.0 - from.node.0) as f64;
+            }
+            let change = slope * (time.0 - from.node.0) as f64;
+            // `round` would be a call into libm.
+            FleetTime(from.to_fleet(time).0 + (change + 0.5f64.copysign(change)) as i64)
+        }
     }
 
     /// The hard bound on [`Self::to_fleet`] anywhere in `span`.

@@ -11,9 +11,9 @@ use std::time::Duration;
 
 use fleetprof_results::ResultFolder;
 use fleetprof_results::tables::{NodeRow, StackRow};
+use support::machine_has;
 use support::real_programs::{PERL, PYTHON, RIPGREP, XZ};
 use support::sandbox::Sandbox;
-use support::{machine_has, tools};
 
 const RUNS: usize = 3;
 
@@ -53,9 +53,11 @@ fn measure(sandbox: &Sandbox, before: &str, command: &str) -> Cost {
 /// Without the names that an earlier run has left.
 const AFRESH: &str = "rm -rf out/raw/names out/frames";
 
-fn synthetic_log(samples: usize) -> Cost {
+/// `strip` has the options for the binary that its frames are in.
+fn synthetic_log(samples: usize, strip: &str) -> Cost {
     let sandbox = Sandbox::new();
-    synthetic::write(&sandbox.path("out"), &tools().join("bin/rg"), samples);
+    sandbox.script(&format!("objcopy {strip} $TOOLS/bin/rg rg"));
+    synthetic::write(&sandbox.path("out"), &sandbox.path("rg"), samples);
     let cost = measure(&sandbox, AFRESH, "fleetprof finalize -q out");
     let result = ResultFolder::open(&sandbox.path("out")).unwrap();
     assert_eq!(
@@ -84,7 +86,7 @@ fn whole_share(sandbox: &Sandbox) -> (i64, f64) {
 /// Our CPU time from a raw log to a printed report, as a share of perf's.
 fn beside_perf() -> f64 {
     let sandbox = Sandbox::new();
-    let work = format!("for turn in $(seq 12); do {} > /dev/null; done", RIPGREP.command);
+    let work = format!("for turn in $(seq 45); do {} > /dev/null; done", RIPGREP.command);
     std::fs::write(sandbox.path("work"), work).unwrap();
     sandbox.script(&format!(
         "{}; fleetprof record -q --no-finalize -o out -- sh work",
@@ -130,7 +132,11 @@ fn main() -> ExitCode {
         let (samples, whole) = whole_share(&sandbox);
         println!("{}: {whole:.2}% of {samples} stacks are whole", program.name);
     }
-    let (short, long) = (synthetic_log(10_000_000), synthetic_log(100_000_000));
+    println!("With symbols:");
+    let [short, long] =
+        [10_000_000, 100_000_000].map(|samples| synthetic_log(samples, "--strip-debug"));
+    println!("With inlined calls and lines:");
+    synthetic_log(10_000_000, "");
     let share_of_perf = beside_perf();
     let targets = [
         ("2 million samples a CPU second", short.cpu_s <= 5.0),

@@ -232,6 +232,7 @@ pub fn write(result: &Path, binary: &Path, samples: usize) {
         end_ns: None,
         exit_status: Some(0),
         finalized: false,
+        cut_at: None,
     };
     manifest.write(result).unwrap();
 }

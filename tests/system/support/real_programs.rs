@@ -34,7 +34,7 @@ pub const PERL: RealProgram = RealProgram {
 /// A walk, with ignore rules, over many files on two threads.
 pub const RIPGREP: RealProgram = RealProgram {
     name: "ripgrep",
-    prepare: "mkdir tree; cp -r $SRC/../system text; for copy in $(seq 400); do cp -rl text tree/$copy; done; \
+    prepare: "mkdir tree; cp -r $SRC/../system text; for copy in $(seq 800); do cp -rl text tree/$copy; done; \
               echo '*.o' > tree/.ignore",
     command: r"$TOOLS/bin/rg -j2 --json -i '(\w+)\s+(\w{3,})\(|\b[a-z]+_\w+\b' tree",
 };

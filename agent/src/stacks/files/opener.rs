@@ -1,7 +1,7 @@
 //! Opens the very file that a process mapped, whatever has become of its path.
 
 use std::fs::{File, Metadata};
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
@@ -105,7 +105,12 @@ fn find(relatives: &[Pid], mapping: &Mapping, at: NodeTime) -> Result<File> {
         .or_else(|| relatives[1..].iter().find_map(|pid| in_root(pid).filter(is_as_it_was)))
         // For a process in a chroot, `/proc` gives the path from our own root.
         .or_else(|| look_at(&mapping.path).filter(is_as_it_was))
-        .ok_or_else(|| anyhow!("it was deleted or replaced before the agent could open it"))?;
+        .ok_or_else(|| match std::fs::read_link(format!("/proc/{}/root", relatives[0].0)) {
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                anyhow!("the agent may not look into its process; run it as root")
+            }
+            _ => anyhow!("it was deleted or replaced before the agent could open it"),
+        })?;
     reopen_for_reading(&found).context("the agent cannot read it")
 }
 
@@ -118,14 +123,15 @@ fn is_same_file(mapped: FileIdentity, found: &Metadata, hides_device: impl Fn() 
 }
 
 /// The vDSO is in no file, but every 64-bit process has the same one as ours.
+#[expect(unsafe_code)]
 fn vdso() -> Result<File> {
-    let me = Process::myself()?;
-    let map = me.maps()?.into_iter().find(|map| map.pathname == MMapPath::Vdso);
+    let map = Process::myself()?.maps()?.into_iter().find(|map| map.pathname == MMapPath::Vdso);
     let (start, end) = map.context("the agent has no vDSO of its own to copy")?.address;
-    let mut image = vec![0; (end - start) as usize];
-    me.mem()?.read_exact_at(&mut image, start)?;
+    // SAFETY: the kernel keeps these pages mapped, readable and unchanged for the process's life.
+    // `/proc/self/mem` will not do, since it is closed to a program that has file capabilities.
+    let image = unsafe { std::slice::from_raw_parts(start as *const u8, (end - start) as usize) };
     let mut file = File::from(memfd_create("vdso", MemfdFlags::CLOEXEC)?);
-    file.write_all(&image)?;
+    file.write_all(image)?;
     Ok(file)
 }
 

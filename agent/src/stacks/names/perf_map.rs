@@ -9,7 +9,6 @@ use std::rc::Rc;
 use fleetprof_shared::batch::Pid;
 use fleetprof_shared::clock::wall_shift_ns;
 use fleetprof_shared::time::NodeTime;
-use procfs::process::Process;
 use rustix::fs::{Mode, OFlags, openat};
 
 use crate::stacks::files::{Root, reopen_for_reading};
@@ -42,7 +41,7 @@ pub struct MapFolder {
 impl MapFolder {
     /// `None` if the process has gone.
     pub fn of(pid: Pid) -> Option<Self> {
-        let status = Process::new(pid.0).ok()?.status().ok()?;
+        let status = crate::proc::status(pid)?;
         let own_pid = status.nspid.and_then(|ids| ids.last().copied()).unwrap_or(pid.0);
         let handle = Root::of(pid)?.look_at("/tmp".as_ref())?;
         Some(Self { handle, file_name: format!("perf-{own_pid}.map"), owner: status.euid })

@@ -31,6 +31,8 @@ pub struct Unwinder {
     mode: StackMode,
     /// Innermost first. There is always at least one.
     pub places: Vec<Place>,
+    /// A frame pointer was followed through a file's code that has no tables.
+    has_guessed: bool,
     kernel: KernelNames,
     steps: OtherSteps,
 }
@@ -59,12 +61,13 @@ impl Unwinder {
             outside_trampoline_frame: Step::By(Rule::simple(Registers::STACK, 8, false)),
             padded_trampoline: Step::By(Rule::simple(Registers::STACK, 16, false)),
         };
-        Self { mode, places: Vec::new(), kernel: KernelNames::default(), steps }
+        Self { mode, places: Vec::new(), has_guessed: false, kernel: KernelNames::default(), steps }
     }
 
     pub fn unwind(&mut self, mut walk: Walk<'_>) -> StackStatus {
         let sample = walk.sample;
         self.places.clear();
+        self.has_guessed = false;
         for address in call_sites(&sample.kernel_chain) {
             let place = self.kernel.place(address, walk.modules, &mut walk.notes.warnings);
             if place != KERNEL || self.places.last() != Some(&KERNEL) {
@@ -82,7 +85,10 @@ impl Unwinder {
             }
             // Inside `exec` the registers are still those of the program before.
             _ if walk.process.is_starting(sample) => StackStatus::Broken,
-            (StackMode::Dwarf, Some(registers)) => self.follow_tables(registers, &mut walk),
+            (StackMode::Dwarf, Some(registers)) => match self.follow_tables(registers, &mut walk) {
+                StackStatus::Complete if self.has_guessed => StackStatus::Doubtful,
+                status => status,
+            },
             _ if self.follow_chain(&mut walk) => StackStatus::Doubtful,
             _ => StackStatus::Broken,
         };
@@ -110,13 +116,16 @@ impl Unwinder {
             let (rule, is_guess) = match self.steps.choose(place, kind, &registers, walk.modules) {
                 Step::Outermost => {
                     walk.process.stack_tops.note(walk.tid, registers.stack_pointer());
-                    walk.process.thread_starts.note(&self.places);
+                    if !self.has_guessed {
+                        walk.process.thread_starts.note(&self.places);
+                    }
                     return StackStatus::Complete;
                 }
                 Step::By(rule) => (rule, false),
                 Step::ByFramePointer => (&self.steps.frame_pointer, true),
                 Step::Unknown => return StackStatus::Broken,
             };
+            self.has_guessed |= is_guess && kind == Kind::File;
             let caller = match rule.caller(&registers, stack) {
                 Ok(caller) => caller,
                 // The kernel's copy also ends at a page that was never touched, as in a large array.
@@ -175,7 +184,9 @@ impl Unwinder {
             match self.steps.choose(place, kind, &Registers::default(), walk.modules) {
                 Step::Outermost => return StackStatus::Complete,
                 Step::By(rule) if rule.keeps_frame_pointer() => {}
-                Step::ByFramePointer if kind != Kind::Trampoline => {}
+                Step::ByFramePointer if kind != Kind::Trampoline => {
+                    self.has_guessed |= kind == Kind::File
+                }
                 _ => break,
             }
         }

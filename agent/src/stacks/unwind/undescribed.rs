@@ -51,13 +51,21 @@ pub fn step(
     let from = (address - into_gap.min(PROLOGUE_SEARCH_BYTES)).max(segment.unwrap_or(0));
     let is_at_entry = elf.entry != 0 && address.wrapping_sub(elf.entry) < START_UP_BYTES;
     let from = if is_at_entry { from.max(elf.entry) } else { from };
-    if code(from, address - from).windows(4).any(|bytes| PROLOGUES.contains(&bytes)) {
+    let before = code(from, address - from);
+    if (0..before.len()).any(|at| is_prologue(&before[at..])) {
         Step::ByFramePointer
     } else if is_at_entry && gap_start <= elf.entry {
         Step::Outermost
     } else {
         Step::Unknown
     }
+}
+
+/// Not that of crtbegin's `__do_global_dtors_aux`, which comes before any program's own code and
+/// goes on with a call and then a `movb`.
+fn is_prologue(code: &[u8]) -> bool {
+    let rest = PROLOGUES.iter().find_map(|prologue| code.strip_prefix(*prologue));
+    rest.is_some_and(|rest| !matches!(rest, [0xe8, _, _, _, _, 0xc6, 0x05, ..]))
 }
 
 /// A stub only jumps, except that on its first call it pushes a number and then jumps directly.

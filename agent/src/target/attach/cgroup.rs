@@ -65,7 +65,7 @@ impl ByCgroup {
         match cgroup_of(container.pid, controller) {
             Some((id, path)) if id == container.id => Ok(Some(self.hierarchy.folder_for(&path))),
             _ if inspect(name).is_ok_and(|again| again.pid == container.pid)
-                && super::threads::living(container.pid).is_some() =>
+                && crate::proc::living(container.pid).is_some() =>
             {
                 Err(Problem::failure(format!(
                     "container {name} has no cgroup that perf events can follow; use --pid {}",
@@ -109,6 +109,10 @@ impl Finder for ByCgroup {
                 )
             }
         }
+    }
+
+    fn counts_idle_time(&self) -> bool {
+        self.folder.as_ref() == Some(&self.hierarchy.perf.mount_point)
     }
 
     fn container(&self) -> Option<String> {

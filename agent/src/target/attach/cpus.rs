@@ -8,10 +8,10 @@ use fleetprof_shared::problem::Problem;
 use fleetprof_shared::threads::lock;
 use rustc_hash::FxHashMap;
 
-use super::threads::numbers_in;
 use super::{Finder, Findings};
 use crate::machine::{cpu_incarnation, online_cpus};
 use crate::perf::{Sources, Subject, explain_machine_wide};
+use crate::proc::numbers_in;
 
 /// The kernel turns such an event off for good when its CPU goes offline, so it is opened again.
 #[derive(Default)]
@@ -61,6 +61,10 @@ impl Finder for WholeMachine {
         }
         findings.has_matched = true;
         Ok(())
+    }
+
+    fn counts_idle_time(&self) -> bool {
+        true
     }
 
     fn absence(&self) -> String {

@@ -13,8 +13,6 @@ use fleetprof_shared::batch::Pid;
 use fleetprof_shared::plan::Attach;
 use fleetprof_shared::problem::Problem;
 
-pub use threads::living;
-
 use crate::perf::Sources;
 
 #[derive(Default)]
@@ -34,6 +32,11 @@ pub trait Finder: Send {
 
     /// What to say for as long as nothing has matched.
     fn absence(&self) -> String;
+
+    /// Events on a whole CPU count its idle time too.
+    fn counts_idle_time(&self) -> bool {
+        false
+    }
 
     /// The container that all samples are from.
     fn container(&self) -> Option<String> {

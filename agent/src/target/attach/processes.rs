@@ -6,12 +6,12 @@ use fleetprof_shared::batch::Pid;
 use fleetprof_shared::plan::OsText;
 use fleetprof_shared::problem::Problem;
 use fleetprof_shared::threads::lock;
-use procfs::process::Process;
 use rustc_hash::FxHashMap;
 
-use super::threads::{attach, living, numbers_in};
+use super::threads::attach;
 use super::{Finder, Findings, names};
 use crate::perf::Sources;
+use crate::proc::{living, numbers_in, status};
 
 /// A process usually takes its name soon after its birth, so older ones are looked at only once
 /// in this many looks.
@@ -76,8 +76,7 @@ impl Finder for ByPid {
 }
 
 fn check_is_process(pid: Pid) -> Result<(), String> {
-    let status = living(pid).and_then(|_| Process::new(pid.0).ok()?.status().ok());
-    match status.map(|status| status.tgid) {
+    match living(pid).and_then(|_| status(pid)).map(|status| status.tgid) {
         None => {
             Err(format!("there is no process {}; look it up with ps, or use --process NAME", pid.0))
         }
@@ -112,7 +111,10 @@ impl ByName {
     }
 
     fn has_inherited_events(&self, pid: Pid) -> bool {
-        let parent = |pid: &Pid| Some(Pid(living(*pid)?.ppid));
+        // A setuid program, such as sudo, drops them.
+        let user = |pid| status(pid).map(|status| status.euid);
+        let parent =
+            |pid: &Pid| Some(Pid(living(*pid)?.ppid)).filter(|parent| user(*parent) == user(*pid));
         let mut line = std::iter::successors(Some(pid), parent);
         self.follow_children && line.any(|pid| self.attached.0.contains_key(&pid))
     }

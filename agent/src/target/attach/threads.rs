@@ -1,19 +1,20 @@
 //! Opens events on every thread of running processes. An event names one thread, and reaches only
 //! what that thread starts later.
 
+use std::io;
 use std::sync::Mutex;
 use std::time::Duration;
-use std::{fs, io};
 
 use fleetprof_shared::batch::{Pid, Tid};
 use fleetprof_shared::problem::Problem;
 use fleetprof_shared::threads::lock;
-use procfs::process::{Process, Stat, all_processes};
+use procfs::process::all_processes;
 use rustc_hash::FxHashSet;
 use rustix::process::{Resource, getrlimit};
 
 use super::Findings;
 use crate::perf::{Sources, Subject, is_denial};
+use crate::proc::{living, numbers_in};
 
 /// A thread born during a pass inherits events only if its parent had them by then, so the next
 /// pass opens its own. One that has both is sampled twice, and the pipeline drops the copies.
@@ -25,18 +26,6 @@ const CLONE_TIME: Duration = Duration::from_millis(3);
 
 /// For the spool, the connection, and the binaries that are held open.
 const SPARE_DESCRIPTORS: usize = 200;
-
-/// `None` once it has exited. A zombie with other threads has lost only its first.
-pub fn living(pid: Pid) -> Option<Stat> {
-    let stat = Process::new(pid.0).ok()?.stat().ok()?;
-    (stat.state != 'Z' || stat.num_threads > 1).then_some(stat)
-}
-
-/// The entries of a `/proc` folder that are numbers.
-pub fn numbers_in(folder: &str) -> impl Iterator<Item = i32> + use<> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-}
 
 /// Returns the processes that now have events. Those that are denied are left out with a warning.
 pub fn attach(

@@ -122,10 +122,12 @@ pub fn on_stacks<'a>(rows: &[&'a NodeRow]) -> Vec<(&'a str, String)> {
                 .into()
         }
     };
+    let doubtful = "follow frame pointers through 32-bit code or code without unwind tables, and may skip callers";
     let broken = "end early, in code without unwind tables or where no stack could be copied";
     [
         note(|row| row.truncated_samples, &format!("are deeper than the part copied; {deep}")),
         note(|row| row.broken_samples, broken),
+        note(|row| if &*row.stacks == "fp" { 0 } else { row.doubtful_samples }, doubtful),
     ]
     .concat()
 }
@@ -143,9 +145,9 @@ pub fn on_node(row: &NodeRow) -> Vec<String> {
         ),
         (row.throttles > 0, "the kernel throttled sampling, so times read low; lower --frequency"),
         (
-            row.doubtful_samples > 0,
+            row.doubtful_samples > 0 && &*row.stacks == "fp",
             "stacks that follow frame pointers are doubtful: they skip or lose callers wherever code, \
-             such as libc, keeps none; --stacks dwarf does not, for 64-bit code",
+             such as libc, keeps none; --stacks dwarf does not",
         ),
     ];
     let stated = row.reason.iter().chain(&row.warnings).map(|text| text.to_string());

@@ -10,50 +10,50 @@ use gimli::{Dwarf, DwarfPackage, Reader, UnitOffset};
 use super::Call;
 use super::demangle::demangle;
 
+const LONGEST_FUNCTION: u64 = 1 << 20;
+
+/// Parses what it is asked about, and remembers it. Several can share one [`Sections`].
 pub struct DebugInfo {
     context: Context<Bytes>,
     /// Until its units have been checked.
-    unchecked: Option<Arc<Dwarf<Bytes>>>,
-    /// Read when a unit first turns out to be split.
-    packages: Option<Vec<DwarfPackage<Bytes>>>,
-    /// The first `.dwo` file that was wanted and not found.
+    unchecked: Option<Sections>,
+    /// A `.dwo` file that was wanted and not found.
     pub missing_split_file: Option<String>,
 }
 
+pub type Sections = Arc<Dwarf<Bytes>>;
+pub type Package = DwarfPackage<Bytes>;
+
 /// Finds files of split debug info by name. They may be from any build.
 pub trait SplitFiles {
-    fn packages(&mut self) -> Vec<Elf>;
+    fn packages(&self) -> &[Package];
 
     /// Calls `load` on each until it gives something.
-    fn object<T>(&mut self, file_name: &str, load: impl Fn(&Elf) -> Option<T>) -> Option<T>;
+    fn object<T>(&self, file_name: &str, load: impl Fn(&Elf) -> Option<T>) -> Option<T>;
+}
+
+pub fn read_sections(elf: &Elf, supplement: Option<&Elf>) -> Result<Sections> {
+    let mut dwarf = Dwarf::load(|id| elf.dwarf_section(id, false))?;
+    if let Some(supplement) = supplement {
+        dwarf.load_sup(|id| supplement.dwarf_section(id, false))?;
+    }
+    Ok(Arc::new(dwarf))
 }
 
 impl DebugInfo {
-    pub fn read(elf: &Elf, supplement: Option<&Elf>) -> Result<Self> {
-        let mut dwarf = Dwarf::load(|id| elf.dwarf_section(id, false))?;
-        if let Some(supplement) = supplement {
-            dwarf.load_sup(|id| supplement.dwarf_section(id, false))?;
-        }
-        let dwarf = Arc::new(dwarf);
-        Ok(Self {
-            context: Context::from_arc_dwarf(dwarf.clone())?,
-            unchecked: Some(dwarf),
-            packages: None,
-            missing_split_file: None,
-        })
+    pub fn new(sections: &Sections) -> Result<Self> {
+        let context = Context::from_arc_dwarf(sections.clone())?;
+        Ok(Self { context, unchecked: Some(sections.clone()), missing_split_file: None })
     }
 
     /// Innermost first, each with the place that it has reached. The last is not inlined.
-    pub fn calls_at(&mut self, address: u64, split: &mut impl SplitFiles) -> Result<Vec<Call>> {
+    pub fn calls_at(&mut self, address: u64, split: &impl SplitFiles) -> Result<Vec<Call>> {
         let mut lookup = self.context.find_frames(address);
         let mut frames = loop {
             lookup = match lookup {
                 LookupResult::Output(frames) => break frames?,
                 LookupResult::Load { load, continuation } => {
-                    let packages = self.packages.get_or_insert_with(|| {
-                        split.packages().iter().filter_map(package).collect()
-                    });
-                    let found = split_unit(&load, packages, split);
+                    let found = split_unit(&load, split);
                     if let Err(file_name) = &found {
                         self.missing_split_file.get_or_insert_with(|| file_name.clone());
                     }
@@ -78,7 +78,11 @@ impl DebugInfo {
                 dwarf.unit(header)?;
             }
         }
-        Ok(if self.was_dropped(outermost, address)? { Vec::new() } else { calls })
+        Ok(if address < LONGEST_FUNCTION && self.was_dropped(outermost, address)? {
+            Vec::new()
+        } else {
+            calls
+        })
     }
 
     /// A linker leaves the debug info of a function that it drops at address zero, from where a
@@ -96,18 +100,19 @@ impl DebugInfo {
     }
 }
 
-fn package(elf: &Elf) -> Option<DwarfPackage<Bytes>> {
+pub fn package(elf: &Elf) -> Option<Package> {
     DwarfPackage::load(|id| elf.dwarf_section(id, true), shared_bytes(Vec::new())).ok()
 }
 
 /// Only a unit with the wanted ID will do. The error is the name of the file that should have it.
 fn split_unit(
     load: &SplitDwarfLoad<Bytes>,
-    packages: &[DwarfPackage<Bytes>],
-    split: &mut impl SplitFiles,
+    split: &impl SplitFiles,
 ) -> Result<Dwarf<Bytes>, String> {
-    if let Some(unit) =
-        packages.iter().find_map(|package| package.find_cu(load.dwo_id, &load.parent).ok()?)
+    if let Some(unit) = split
+        .packages()
+        .iter()
+        .find_map(|package| package.find_cu(load.dwo_id, &load.parent).ok()?)
     {
         return Ok(unit);
     }

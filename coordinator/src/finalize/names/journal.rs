@@ -40,7 +40,12 @@ impl Journal {
             (raw_folder(result).join("names"), FxHashMap::<_, Remembered>::default());
         let lines =
             File::open(&path).and_then(zstd::Decoder::new).map(|text| BufReader::new(text).lines());
-        for line in lines.into_iter().flatten().map_while(Result::ok) {
+        for line in lines.into_iter().flatten() {
+            // The checksum comes last, so a failure casts doubt on all that came before.
+            let Ok(line) = line else {
+                earlier.clear();
+                break;
+            };
             match serde_json::from_str(&line) {
                 Ok(Line::Frame { binary, offset, naming }) if !naming.calls.is_empty() => {
                     earlier.entry(binary).or_default().frames.insert(offset, naming);

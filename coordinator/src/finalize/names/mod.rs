@@ -4,13 +4,15 @@ mod binary;
 mod debug_info;
 mod demangle;
 mod journal;
+mod search;
 mod shelves;
 mod stubs;
 mod symbols;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 use fleetprof_shared::batch::{Binary, FileOffset};
@@ -21,8 +23,9 @@ pub use shelves::Shelves;
 
 use super::parallel;
 use super::progress::Progress;
-use binary::Sources;
+use binary::Namer;
 use journal::{Journal, Remembered};
+use search::Search;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Call {
@@ -63,14 +66,14 @@ struct Entry {
     /// With the debug files of all the nodes that have it.
     binary: Binary,
     /// Opened at the first frame.
-    sources: Option<Sources>,
+    opened: Option<(Search, Namer)>,
     /// The files that were at hand when it was.
     files_then: usize,
     remembered: Remembered,
 }
 
 pub struct Names {
-    shelves: Shelves,
+    shelves: Arc<Shelves>,
     entries: Vec<Entry>,
     ids: FxHashMap<String, BinaryId>,
     journal: Journal,
@@ -82,7 +85,7 @@ impl Names {
     pub fn open(result: &Path, shelves: Shelves) -> Result<Self> {
         let journal = Journal::open(result)?;
         Ok(Self {
-            shelves,
+            shelves: Arc::new(shelves),
             entries: Vec::new(),
             ids: FxHashMap::default(),
             journal,
@@ -103,7 +106,7 @@ impl Names {
             self.entries.push(Entry {
                 key: key.clone(),
                 binary: binary.clone(),
-                sources: None,
+                opened: None,
                 files_then: 0,
                 remembered,
             });
@@ -116,35 +119,48 @@ impl Names {
             }
         }
         self.could_do_better |=
-            entry.sources.is_some() && entry.files_at_hand(&self.shelves) > entry.files_then;
+            entry.opened.is_some() && entry.files_at_hand(&self.shelves) > entry.files_then;
         id
     }
 
-    /// Works on several binaries at once.
+    /// Works on several binaries at once, and on several shares of a large one.
     pub fn name_all(
         &mut self,
         frames: &[(BinaryId, FileOffset)],
         progress: &Progress,
     ) -> Result<Vec<Naming>> {
-        let mut offsets = vec![Vec::new(); self.entries.len()];
-        frames.iter().for_each(|(id, offset)| offsets[id.0 as usize].push(*offset));
-        let jobs = self
+        if frames.is_empty() {
+            return Ok(Vec::new());
+        }
+        let wanted: BTreeSet<_> = frames.iter().map(|(id, _)| id.0 as usize).collect();
+        let unopened = self
             .entries
             .iter_mut()
-            .zip(offsets)
             .enumerate()
-            .filter(|(_, (_, offsets))| !offsets.is_empty());
-        let named = parallel::map(jobs.collect(), |(index, (entry, offsets))| {
-            let name = |offset| (entry.name(offset, &self.shelves), progress.named_a_frame()).0;
-            (BinaryId(index as u32), offsets.into_iter().map(name).collect::<Vec<_>>().into_iter())
-        });
-        let mut named: FxHashMap<_, _> = named.into_iter().collect();
-        let next = |(id, offset): &(BinaryId, FileOffset)| {
-            let naming = named.get_mut(id).and_then(Iterator::next).expect("each frame was named");
-            self.journal.add_frame(&self.entries[id.0 as usize].key, *offset, &naming)?;
-            Ok(naming)
+            .filter(|(id, entry)| entry.opened.is_none() && wanted.contains(id));
+        parallel::map(unopened.collect(), |(_, entry)| entry.open(&self.shelves));
+
+        let mut jobs = BTreeMap::<_, Vec<usize>>::new();
+        for (place, (id, offset)) in frames.iter().enumerate() {
+            let opened = self.entries[id.0 as usize].opened.as_ref();
+            let share = opened.map(|(search, namer)| namer.share_of(*offset, search));
+            jobs.entry((*id, share)).or_default().push(place);
+        }
+        let name = |place: usize| {
+            let (id, offset) = frames[place];
+            let naming = self.entries[id.0 as usize].name(offset);
+            progress.named_a_frame();
+            (place, naming)
         };
-        frames.iter().map(next).collect()
+        let named = parallel::map(jobs.into_values().collect(), |places| {
+            Vec::from_iter(places.into_iter().map(name))
+        });
+        let mut named: Vec<_> = named.into_iter().flatten().collect();
+        named.sort_unstable_by_key(|(place, _)| *place);
+        for ((id, offset), (_, naming)) in frames.iter().zip(&named) {
+            self.journal.add_frame(&self.entries[id.0 as usize].key, *offset, naming)?;
+        }
+        Ok(named.into_iter().map(|(_, naming)| naming).collect())
     }
 
     pub fn warnings(&self, id: BinaryId) -> Vec<String> {
@@ -157,8 +173,8 @@ impl Names {
         let used = self
             .entries
             .iter()
-            .flat_map(|entry| &entry.sources)
-            .flat_map(|sources| sources.used.clone());
+            .flat_map(|entry| &entry.opened)
+            .flat_map(|(search, _)| search.used());
         declared.filter_map(|(_, content)| self.shelves.path_of(content)).chain(used).collect()
     }
 
@@ -175,30 +191,39 @@ impl Entry {
         self.binary.files().filter(|(_, content)| shelves.path_of(*content).is_some()).count()
     }
 
-    fn name(&mut self, offset: FileOffset, shelves: &Shelves) -> Naming {
-        if self.sources.is_none() {
-            self.files_then = self.files_at_hand(shelves);
-        }
-        // The parsers are not ours, and one that trips over a file must not cost the recording.
-        let attempt = catch_unwind(AssertUnwindSafe(|| {
-            let sources = self.sources.get_or_insert_with(|| Sources::open(&self.binary, shelves));
-            sources.name(offset, &self.binary, shelves)
-        }));
-        let fresh = attempt.unwrap_or_else(|_| {
-            let sources = self.sources.get_or_insert_default();
-            sources.warn(self.binary.file_name(), &anyhow!("it or its debug file is damaged"));
-            Naming::nothing(offset)
-        });
-        let earlier = self.remembered.frames.get(&offset);
+    fn open(&mut self, shelves: &Arc<Shelves>) {
+        self.files_then = self.files_at_hand(shelves);
+        let search = Search::new(self.binary.clone(), shelves.clone());
+        let namer = guarded(&search, || Namer::open(&search)).unwrap_or_default();
+        self.opened = Some((search, namer));
+    }
+
+    fn name(&self, offset: FileOffset) -> Naming {
+        let fresh = self
+            .opened
+            .as_ref()
+            .and_then(|(search, namer)| guarded(search, || namer.name(offset, search)));
+        let (fresh, earlier) =
+            (fresh.unwrap_or_else(|| Naming::nothing(offset)), self.remembered.frames.get(&offset));
         earlier.filter(|earlier| earlier.richness() > fresh.richness()).cloned().unwrap_or(fresh)
     }
 
     /// That the binary is not on this machine is no news, if its names were found before.
     fn warnings(&self) -> Vec<String> {
-        let Some(sources) = &self.sources else { return Vec::new() };
-        match &self.remembered.warnings {
-            Some(earlier) if sources.used.is_empty() => earlier.clone(),
-            _ => sources.warnings.values().cloned().collect(),
-        }
+        let Some((search, _)) = &self.opened else { return Vec::new() };
+        self.remembered
+            .warnings
+            .clone()
+            .filter(|_| search.used().is_empty())
+            .unwrap_or_else(|| search.warnings())
     }
+}
+
+/// The parsers are not ours, and one that trips over a file must not cost the recording.
+fn guarded<T>(search: &Search, parse: impl FnOnce() -> T) -> Option<T> {
+    let warn = |_| {
+        search
+            .warn_of_damage(search.binary.file_name(), &anyhow!("it or its debug file is damaged"))
+    };
+    catch_unwind(AssertUnwindSafe(parse)).map_err(warn).ok()
 }

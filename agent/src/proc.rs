@@ -1,0 +1,41 @@
+//! Facts about other processes.
+
+use std::fs;
+use std::time::Duration;
+
+use fleetprof_shared::batch::Pid;
+use fleetprof_shared::clock::node_now;
+use fleetprof_shared::time::NodeTime;
+use procfs::FromRead;
+use procfs::process::{Process, Stat, Status};
+use rustix::time::{ClockId, clock_gettime};
+
+/// `None` once it has exited.
+pub fn living(pid: Pid) -> Option<Stat> {
+    Process::new(pid.0).ok()?.stat().ok().filter(is_alive)
+}
+
+/// A zombie with other threads has lost only its first.
+pub fn is_alive(stat: &Stat) -> bool {
+    stat.state != 'Z' || stat.num_threads > 1
+}
+
+/// procfs's own reader refuses a name that the kernel has cut inside a character.
+pub fn status(pid: Pid) -> Option<Status> {
+    let bytes = fs::read(format!("/proc/{}/status", pid.0)).ok()?;
+    Status::from_read(String::from_utf8_lossy(&bytes).as_bytes()).ok()
+}
+
+/// To a clock tick, and never later than the truth.
+pub fn start_time(stat: &Stat) -> NodeTime {
+    let (now, uptime) = (node_now(), Duration::try_from(clock_gettime(ClockId::Boottime)));
+    let started =
+        Duration::from_secs_f64(stat.starttime as f64 / procfs::ticks_per_second() as f64);
+    now - uptime.unwrap_or_default().saturating_sub(started)
+}
+
+/// The entries of a `/proc` folder that are numbers.
+pub fn numbers_in(folder: &str) -> impl Iterator<Item = i32> + use<> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}

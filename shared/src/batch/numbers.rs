@@ -1,0 +1,45 @@
+//! A column of numbers as LEB128: seven bits a byte, lowest first. Nearly all of a batch is such
+//! columns, and going through serde for each value took four times as long.
+
+pub fn encode(values: impl Iterator<Item = u64>) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(values.size_hint().0 * 2);
+    for mut value in values {
+        while value >= 0x80 {
+            bytes.push(value as u8 | 0x80);
+            value >>= 7;
+        }
+        bytes.push(value as u8);
+    }
+    bytes
+}
+
+pub struct Numbers<'a>(pub &'a [u8]);
+
+impl Numbers<'_> {
+    pub fn count(&self) -> usize {
+        self.0.iter().filter(|byte| **byte < 0x80).count()
+    }
+
+    /// `None` at the end, or if the number does not fit.
+    #[inline(always)]
+    pub fn take<T: TryFrom<u64>>(&mut self) -> Option<T> {
+        let mut value = 0;
+        for shift in (0..u64::BITS).step_by(7) {
+            let byte = *self.0.split_off_first()?;
+            value |= u64::from(byte & 0x7f) << shift;
+            if byte < 0x80 {
+                return value.try_into().ok();
+            }
+        }
+        None
+    }
+}
+
+/// Numbers near zero, of either sign, become small ones.
+pub fn zigzag(value: i64) -> u64 {
+    ((value << 1) ^ (value >> 63)) as u64
+}
+
+pub fn unzigzag(value: u64) -> i64 {
+    (value >> 1) as i64 ^ -((value & 1) as i64)
+}
