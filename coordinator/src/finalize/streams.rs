@@ -115,20 +115,19 @@ impl Streams {
         self.stacks.write_fresh(&mut self.frames, &mut self.texts, &self.progress)?;
         self.full.extend(at_end.then(|| std::mem::take(&mut self.filling)));
         for samples in std::mem::take(&mut self.full) {
-            // A loop of its own for each lookup, so that its cache misses overlap.
-            let (used, ids) =
-                (&self.stacks.used, || samples.stack_id.iter().map(|id| *id as usize));
-            let leaves: Vec<_> = ids().map(|id| used[id].leaf).collect();
-            let traits: Vec<_> = ids().map(|id| used[id].traits).collect();
+            // In a loop of its own, so that its cache misses overlap.
+            let stacks: Vec<_> =
+                samples.stack_id.iter().map(|id| self.stacks.used[*id as usize]).collect();
             let describe = |origin: &Origin| {
                 let process = origin.process.map(|name| Runtimes::of(self.texts.get(name)));
                 (tally_of[&origin.node], process.unwrap_or_default())
             };
             let origins: Vec<_> = samples.origins.iter().map(describe).collect();
-            for (origin, traits) in samples.origin.iter().zip(traits) {
+            for (origin, stack) in samples.origin.iter().zip(&stacks) {
                 let (node, of_process) = origins[*origin as usize];
-                tallies[node].add_sample(traits, of_process);
+                tallies[node].add_sample(stack.traits, of_process);
             }
+            let leaves: Vec<_> = stacks.into_iter().map(|stack| stack.leaf).collect();
             self.progress.update(|work| work.samples += leaves.len() as u64);
             self.samples.write_samples(samples, leaves, &mut self.texts)?;
         }
