@@ -83,6 +83,24 @@ fn inlined_calls_have_their_files_and_lines_and_the_report_can_rank_them() {
 }
 
 #[test]
+fn inlined_cpp_functions_keep_their_scopes_even_with_internal_linkage() {
+    if !machine_has("a C++ compiler", "c++ --version") {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    sandbox.script("c++ -O2 -g $SRC/local_names.cpp -o app; fleetprof record -o out -- ./app");
+    let tables = sandbox.tables("out");
+    let expected = [
+        "burst",
+        "burn",
+        "solver::(anonymous namespace)::Grid::relax",
+        "main::{unnamed type}::operator()",
+        "main",
+    ];
+    assert_eq!(tables.callers(tables.under("burst")[0])[..5], expected);
+}
+
+#[test]
 fn a_function_that_the_linker_dropped_lends_its_debug_info_to_no_other() {
     let sandbox = Sandbox::new();
     // Its debug info stays, at address zero, and is long enough to cover all the real code.
@@ -107,7 +125,7 @@ fn a_separate_debug_file_is_found_beside_under_debug_and_by_build_id() {
     let sandbox = Sandbox::new();
     sandbox.script(&format!(
         "{SEPARATE}
-        mkdir bin bin/.debug far far/away; cd bin
+        mkdir bin bin/.debug far linked; ln -s ../linked far/away; ln -s ../far linked/loop; cd bin
         separate beside; separate linked -Wl,--build-id=none
         separate hidden; mv hidden.debug .debug
         separate tree; by_build_id tree ../far

@@ -120,11 +120,14 @@ fn a_running_recording_is_left_alone_and_a_killed_one_is_completed() {
     sandbox.run("archive out").exits(2).says("still being recorded");
     record.signal(Signal::KILL);
     record.finish();
-    sandbox.run("report out").exits(2).says("`fleetprof finalize`");
+    sandbox.run("report out").exits(2).says("`fleetprof finalize RESULT`");
     sandbox.script("printf torn >> out/raw/log; fleetprof finalize out").says("cut short");
     let tables = sandbox.tables("out");
     tables.expect(&["spin_named", "outer", "main"], "complete");
-    assert_eq!(tables.recording.end_ns, tables.windows[0].end_ns);
+    assert_eq!(
+        (tables.recording.end_ns, tables.node_statuses()),
+        (tables.windows[0].end_ns, vec!["partial"])
+    );
     sandbox.run("finalize --discard-raw out").exits(125).says("not discarded unread");
     sandbox.script(
         "fleetprof report out; fleetprof archive out; fleetprof finalize out.tar.gz -o again",

@@ -6,7 +6,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::cgroup::Cgroup;
 use crate::support::process::Running;
-use crate::support::sandbox::{FLEETPROF, Sandbox};
+use crate::support::sandbox::Sandbox;
 use crate::support::{is_root, machine_has, wait_until};
 
 const SHORT_LIVES: &str = "sh -c 'for turn in $(seq 1500); do /bin/true; done'";
@@ -85,10 +85,7 @@ fn without_locked_memory_rings_shrink_aloud_and_a_second_recording_works_or_name
     const USER: u32 = 65_533;
     let sandbox = Sandbox::new();
     sandbox.build("named", &[]);
-    std::fs::copy(FLEETPROF, sandbox.path("fleetprof")).unwrap();
-    for folder in ["", "run"] {
-        std::os::unix::fs::chown(sandbox.path(folder), Some(USER), Some(USER)).unwrap();
-    }
+    sandbox.hand_over(USER);
     let start = |options: &str| {
         let script = format!("ulimit -l 0; exec ./fleetprof record {options}");
         Running::start(sandbox.command("sh").uid(USER).gid(USER).args(["-c", &script]))
@@ -196,5 +193,38 @@ fn counted_time_keeps_to_the_windows() {
         counted <= 1_010_000_000
             && (0.6..1.5).contains(&(node.sampled_cpu_ns as f64 / counted as f64)),
         "{node:?}"
+    );
+}
+
+#[test]
+fn an_ordinary_user_with_cap_perfmon_gets_through_the_vdso_and_hears_what_is_hidden() {
+    let Some(cgroup) = Cgroup::new().filter(|_| machine_has("setcap", "command -v setcap")) else {
+        return;
+    };
+    let sandbox = Sandbox::new();
+    sandbox.build("awkward", &[]);
+    sandbox.build("named", &[]);
+    sandbox.hand_over(65_532);
+    let as_user = "setpriv --reuid 65532 --regid 65532 --clear-groups";
+    sandbox.script(&format!(
+        "setcap cap_perfmon=ep fleetprof; {as_user} ./fleetprof record -o own -- ./awkward"
+    ));
+    let tables = sandbox.tables("own");
+    assert!(
+        tables.under("read_clock").iter().filter(|sample| &*sample.module == "[vdso]").count() > 20
+    );
+
+    let _roots = sandbox.start_target(&format!("{} ./named done", cgroup.enter()), "named");
+    sandbox.script(&format!(
+        "{as_user} ./fleetprof record -o roots --duration 1 --cgroup {}",
+        cgroup.name
+    ));
+    let tables = sandbox.tables("roots");
+    // On a new kernel, CAP_PERFMON is enough to read the mappings.
+    let is_told = tables.warnings().iter().any(|warning| warning.contains("run it as root"));
+    assert!(
+        !tables.samples.is_empty() && is_told == tables.under("spin_named").is_empty(),
+        "{:?}",
+        tables.warnings()
     );
 }

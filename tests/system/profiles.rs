@@ -248,9 +248,7 @@ fn it_works_without_root_or_locked_memory_and_says_that_kernel_time_is_hidden() 
     let mut command = sandbox.command("sh");
     if rustix::process::geteuid().is_root() {
         const NOBODY: u32 = 65_534;
-        for folder in ["", "run"] {
-            std::os::unix::fs::chown(sandbox.path(folder), Some(NOBODY), Some(NOBODY)).unwrap();
-        }
+        sandbox.hand_over(NOBODY);
         // Other tests cannot draw on this user's allowance of locked memory, so it alone must do.
         command.uid(NOBODY).gid(NOBODY).env("MEMLOCK", "0");
     }

@@ -3,11 +3,8 @@
 use serde_json::Value;
 
 use crate::support::machine_has;
-use crate::support::real_programs::{PERL, PYTHON, RIPGREP, RealProgram, XZ, shares_by_perf};
+use crate::support::real_programs::{PERL, PYTHON, RIPGREP, RealProgram, XZ, beside_perf};
 use crate::support::sandbox::Sandbox;
-
-/// Two runs of about 1,500 samples each, on a machine that is busy with other tests.
-const SHARE_TOLERANCE: f64 = 0.08;
 
 fn check(program: &RealProgram, least_whole: f64) -> Option<(Sandbox, Value)> {
     let path = program.command.split(' ').next().unwrap();
@@ -23,20 +20,11 @@ fn check(program: &RealProgram, least_whole: f64) -> Option<(Sandbox, Value)> {
     let whole = 1.0 - (count("truncated_samples") + count("broken_samples")) / count("samples");
     assert!(count("samples") > 500.0 && whole >= least_whole, "{whole} of {}", report["nodes"]);
 
-    let ours = |name: &str| -> f64 {
-        let all = report["functions"].as_array().unwrap().iter();
-        all.filter(|hot| hot["function"] == name).map(|hot| hot["share"].as_f64().unwrap()).sum()
-    };
-    for (name, share) in shares_by_perf(&sandbox, program.command) {
-        // Of libc's several names for one function, perf picks another.
-        if share > 0.04 && !name.starts_with("__") && name != "cfree" && !name.contains('@') {
-            let found = ours(&name);
-            assert!(
-                found > 0.0 && (found - share).abs() < SHARE_TOLERANCE,
-                "{name}: {found}, not {share}"
-            );
-        }
-    }
+    let compared = beside_perf(&sandbox, program.command);
+    // Two runs of about 1,500 samples each, on a machine that is busy with other tests.
+    let agrees =
+        |(_, perf, ours): &(_, f64, f64)| *ours > 0.0 && (ours - perf).abs() < 0.05 + perf / 5.0;
+    assert!(!compared.is_empty() && compared.iter().all(agrees), "{compared:?}");
     Some((sandbox, report))
 }
 

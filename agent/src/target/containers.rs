@@ -35,10 +35,11 @@ pub fn inspect(name: &str) -> Result<Container, Problem> {
     }
     let socket = socket_path()?;
     let (status, body) = get(&socket, &format!("/containers/{name}/json")).map_err(|error| {
-        Problem::failure(format!(
-            "cannot ask Docker at {} ({error}); start it, set DOCKER_HOST, or use --cgroup",
-            socket.display()
-        ))
+        let fix = match error.kind() {
+            io::ErrorKind::PermissionDenied => "run as root",
+            _ => "start it, set DOCKER_HOST, or use --cgroup",
+        };
+        Problem::failure(format!("cannot ask Docker at {} ({error}); {fix}", socket.display()))
     })?;
     let text = |field: &str| body[field].as_str().unwrap_or_default();
     match status {

@@ -56,6 +56,9 @@ pub struct Manifest {
     pub finalized: bool,
     /// The length of a raw log that was cut short, and that `finalize` has made the best of.
     pub cut_at: Option<u64>,
+    /// Those given to `finalize`. The plan has those given to `record`.
+    #[serde(default)]
+    pub search_dirs: Vec<String>,
 }
 
 fn yes() -> bool {

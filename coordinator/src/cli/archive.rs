@@ -49,10 +49,9 @@ async fn archive(args: ArchiveArgs) -> Result<()> {
     ensure!(path.symlink_metadata().is_err(), taken());
     let beside = path.parent().filter(|folder| *folder != "").unwrap_or(".".as_ref());
     let scratch = tempfile::Builder::new().prefix(".fleetprof-archive-").tempdir_in(beside);
-    let scratch = scratch.map_err(|error| {
+    let scratch = scratch.map_err(|_| {
         Problem::usage(format!(
-            "cannot write {shown} ({}); give -o a place that you can write to",
-            error.kind()
+            "cannot write {shown}; give -o a file in a folder that you can write to"
         ))
     })?;
 
@@ -85,14 +84,16 @@ async fn add_files(result: &Path, copy: &Path, args: &ArchiveArgs) -> Result<()>
     }
     for path in with_progress(copy, &settings, args.quiet)?.files {
         if !path.starts_with(binaries_folder(copy)) {
-            pack_found_file(copy, &path)?;
+            let digest = pack_found_file(copy, &path)?;
+            missing.retain(|(_, content)| content.digest != digest);
         }
     }
     if !missing.is_empty() {
         let paths: Vec<_> = missing.iter().map(|(path, _)| printable(path)).collect();
         say(format!(
-            "warning: the archive keeps the names found so far, but lacks the nodes' own copies of {}; \
-             if a standing coordinator made the recording, give its --ticket",
+            "warning: the archive keeps the names found so far, but lacks the nodes' own copies of {}, \
+             which are not in this user's cache; give their folder with --search-dir, or if a standing \
+             coordinator made the recording, give its --ticket",
             abridged(&paths, 4)
         ));
     }

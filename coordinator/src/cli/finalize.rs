@@ -5,6 +5,7 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
+use fleetprof_results::ResultFolder;
 use fleetprof_results::manifest::MANIFEST;
 use fleetprof_results::render::printable;
 use fleetprof_shared::problem::Problem;
@@ -45,6 +46,10 @@ pub fn run(args: &FinalizeArgs) -> Result<()> {
             .map_err(|error| Problem::usage(format!("{error:#}")))?;
         folder.set_kept(true);
         result = folder.path.clone();
+        if ResultFolder::open(&result).is_ok_and(|unpacked| !unpacked.has_raw_log()) {
+            say("warning: the archive has no raw log, so its tables are unpacked as they are");
+            return summarize(&result, args.quiet, &[]);
+        }
     }
     with_progress(&result, &settings, args.quiet)?;
 

@@ -14,7 +14,7 @@ use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::plan::When;
 use fleetprof_shared::problem::OWN_FAILURE;
 use fleetprof_shared::ticket::Role;
-use tokio::time::{Duration, sleep};
+use tokio::time::{Duration, sleep, timeout};
 
 use super::output::{emit, say};
 use super::progress::{Progress, describe_timeline};
@@ -31,7 +31,7 @@ const CANCEL_PATIENCE: Duration = Duration::from_secs(10);
 
 pub async fn run(args: RecordArgs) -> Result<u8> {
     let order = args.to_order()?;
-    let signals = StopSignals::install()?;
+    let mut signals = StopSignals::install()?;
     let standing = args.standing_ticket();
     let stays_on_coordinator = standing.is_some() && args.detach;
     let mut folder = (!stays_on_coordinator)
@@ -44,8 +44,14 @@ pub async fn run(args: RecordArgs) -> Result<u8> {
     let client = match (&standing, &folder) {
         (None, Some(folder)) => {
             let started =
-                Embedded::start(&order.id, &folder.path, args.local_nodes, !args.detached).await?;
-            Client::connect(embedded.insert(started).ticket(Role::Operator)?).await?
+                Embedded::start(&order.id, &folder.path, args.local_nodes, !args.detached).await;
+            // Ctrl-C also reaches an agent, and ends one that has only just been started.
+            if started.is_err()
+                && let Ok(signal) = timeout(Duration::from_millis(20), signals.next()).await
+            {
+                return Ok(128 + signal as u8);
+            }
+            Client::connect(embedded.insert(started?).ticket(Role::Operator)?).await?
         }
         (ticket, _) => Client::open(&ticket.clone().unwrap_or_default()).await?,
     };

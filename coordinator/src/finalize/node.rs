@@ -38,6 +38,8 @@ pub struct NodeTrack {
     windows: Vec<Span<FleetTime>>,
     clock_error: Option<Duration>,
     damage: Option<String>,
+    /// The log ends before the recording did.
+    pub is_cut_short: bool,
 }
 
 impl NodeTrack {
@@ -65,6 +67,7 @@ impl NodeTrack {
             windows: Vec::new(),
             clock_error: None,
             damage: None,
+            is_cut_short: false,
         }
     }
 
@@ -242,6 +245,12 @@ impl NodeTrack {
             return Some(unmatched.clone());
         }
         let Outcome { command, all_stored, trouble, refusal, .. } = &self.outcome;
+        if self.is_cut_short && !all_stored && refusal.is_none() {
+            return Some(
+                "the recording was cut short, and what the node sampled after this is missing"
+                    .into(),
+            );
+        }
         let never_began = self.armed.is_none() || *command == CommandState::NeverRan;
         if self.windows == planned && !never_began {
             return None;

@@ -25,9 +25,15 @@ pub struct Finalized {
 
 pub fn finalize(result: &Path, settings: &Settings) -> Result<Finalized> {
     let log = lock_log(result)?;
-    let manifest = Manifest::read(result)?;
+    let mut manifest = Manifest::read(result)?;
+    let given: Vec<_> =
+        settings.search_dirs.iter().map(|folder| folder.to_string_lossy().into_owned()).collect();
+    manifest.search_dirs.retain(|folder| !given.contains(folder));
+    let mut settings = settings.clone();
+    settings.search_dirs.extend(manifest.search_dirs.iter().map(PathBuf::from));
+    manifest.search_dirs.extend(given);
     let earlier = ResultFolder::open(result).and_then(|earlier| richness(&earlier)).ok();
-    let (mut replay, length) = Replay::begin(result, u64::MAX, settings)?;
+    let (mut replay, length) = Replay::begin(result, u64::MAX, &settings)?;
     let mut warnings = Vec::new();
     let unread = log.metadata()?.len().saturating_sub(length);
     if unread > 0 {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use fleetprof_results::layout::binaries_folder;
 use fleetprof_shared::batch::{Content, Module, names_in};
-use fleetprof_shared::digest::Hasher;
+use fleetprof_shared::digest::{Digest, Hasher};
 
 use super::names::Shelves;
 use crate::raw_log::{LogReader, NodeRecord, Record};
@@ -51,11 +51,11 @@ impl Packer {
 }
 
 /// For a file from a search folder, which may have to be found by its name again.
-pub fn pack_found_file(result: &Path, path: &Path) -> Result<()> {
+pub fn pack_found_file(result: &Path, path: &Path) -> Result<Digest> {
     let mut hasher = Hasher::default();
     io::copy(&mut File::open(path)?, &mut hasher)?;
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    keep(path, result, &format!("{}-{name}", hasher.finish()))
+    let (digest, name) = (hasher.finish(), path.file_name().unwrap_or_default().to_string_lossy());
+    keep(path, result, &format!("{digest}-{name}")).map(|()| digest)
 }
 
 fn keep(path: &Path, result: &Path, name: &str) -> Result<()> {

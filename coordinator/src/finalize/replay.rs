@@ -207,6 +207,7 @@ impl Replay {
     /// For a log whose coordinator was killed: the recording ended where its data does.
     pub fn end_at_last_sample(&mut self) -> Result<()> {
         let start = self.timeline.as_ref().context("the recording never started")?.start();
+        self.nodes.iter_mut().for_each(|node| node.is_cut_short = true);
         let ends = self
             .nodes
             .iter()

@@ -25,7 +25,7 @@ impl ClaimedFolder {
         if let Some(path) = asked {
             return Self::try_claim(path)?.with_context(|| {
                 Problem::usage(format!(
-                    "{} already exists, and results are never overwritten; choose another -o, or remove it first",
+                    "{} already exists, and results are never overwritten; choose another -o, which must be new or empty",
                     path.display()
                 ))
             });

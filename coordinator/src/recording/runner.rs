@@ -73,6 +73,7 @@ impl Runner {
             end_ns: None,
             exit_status: None,
             cut_at: None,
+            search_dirs: Vec::new(),
             finalized: !header.plan.output.no_finalize,
         };
         manifest.write(&result)?;

@@ -142,7 +142,7 @@ pub fn require_finished(manifest: &Manifest) -> Result<(), Problem> {
         (State::Finished, _) => return Ok(()),
         (State::Cancelled, _) => "was cancelled, so it".to_owned(),
         (_, Some(error)) if manifest.start_ns.is_some() => format!(
-            "failed ({error}); `fleetprof finalize` makes tables of what its raw log has, and until then it"
+            "failed ({error}); `fleetprof finalize RESULT` makes tables of what its raw log has, and until then it"
         ),
         (_, Some(error)) => format!("failed ({error}), so it"),
         (state, None) => format!("was left {state}, so it"),

@@ -12,7 +12,7 @@ use std::time::Duration;
 use fleetprof_results::ResultFolder;
 use fleetprof_results::tables::{NodeRow, StackRow};
 use support::machine_has;
-use support::real_programs::{PERL, PYTHON, RIPGREP, XZ};
+use support::real_programs::{PERL, PYTHON, RIPGREP, XZ, beside_perf};
 use support::sandbox::Sandbox;
 
 const RUNS: usize = 3;
@@ -84,7 +84,7 @@ fn whole_share(sandbox: &Sandbox) -> (i64, f64) {
 }
 
 /// Our CPU time from a raw log to a printed report, as a share of perf's.
-fn beside_perf() -> f64 {
+fn share_of_perf() -> f64 {
     let sandbox = Sandbox::new();
     let work = format!("for turn in $(seq 45); do {} > /dev/null; done", RIPGREP.command);
     std::fs::write(sandbox.path("work"), work).unwrap();
@@ -131,13 +131,16 @@ fn main() -> ExitCode {
         sandbox.script(&format!("{}; fleetprof record -q -o out -- sh work", program.prepare));
         let (samples, whole) = whole_share(&sandbox);
         println!("{}: {whole:.2}% of {samples} stacks are whole", program.name);
+        for (name, perf, ours) in beside_perf(&sandbox, "sh work") {
+            println!("  {name}: {:.1}% by perf, {:.1}% by us", perf * 100.0, ours * 100.0);
+        }
     }
     println!("With symbols:");
     let [short, long] =
         [10_000_000, 100_000_000].map(|samples| synthetic_log(samples, "--strip-debug"));
     println!("With inlined calls and lines:");
     synthetic_log(10_000_000, "");
-    let share_of_perf = beside_perf();
+    let share_of_perf = share_of_perf();
     let targets = [
         ("2 million samples a CPU second", short.cpu_s <= 5.0),
         ("under 500 MiB", short.peak_mib < 500.0),

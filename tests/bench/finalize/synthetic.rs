@@ -233,6 +233,7 @@ pub fn write(result: &Path, binary: &Path, samples: usize) {
         exit_status: Some(0),
         finalized: false,
         cut_at: None,
+        search_dirs: Vec::new(),
     };
     manifest.write(result).unwrap();
 }

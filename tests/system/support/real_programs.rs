@@ -39,18 +39,35 @@ pub const RIPGREP: RealProgram = RealProgram {
     command: r"$TOOLS/bin/rg -j2 --json -i '(\w+)\s+(\w{3,})\(|\b[a-z]+_\w+\b' tree",
 };
 
-/// Each named function's share of all samples, by `perf report`.
-pub fn shares_by_perf(sandbox: &Sandbox, command: &str) -> BTreeMap<String, f64> {
-    let report = sandbox.script(&format!(
-        "perf record -q -N -e cpu-clock -F 999 -o perf.data -- {command} > /dev/null
-         perf report -i perf.data --stdio -q --sort symbol"
+/// By perf, and then by us: the share of all samples in each of perf's hottest modules and named
+/// functions outside the kernel. `out` must hold our recording of the same work.
+pub fn beside_perf(sandbox: &Sandbox, command: &str) -> Vec<(String, f64, f64)> {
+    sandbox.script(&format!(
+        "perf record -q -N -e cpu-clock -F 999 -o perf.data -- {command} > /dev/null"
     ));
-    let mut shares = BTreeMap::new();
-    for (percent, rest) in report.stdout.lines().filter_map(|line| line.trim().split_once('%')) {
-        let name = rest.trim()["[.] ".len()..].split("  ").next().unwrap();
-        if !name.starts_with("0x") {
-            *shares.entry(name.to_owned()).or_default() += percent.parse::<f64>().unwrap() / 100.0;
+    let (report, mut compared) = (sandbox.json("report out"), Vec::new());
+    for (key, field) in [("dso", "module"), ("symbol", "function")] {
+        let mut shares = BTreeMap::<_, f64>::new();
+        let listed =
+            sandbox.script(&format!("perf report -i perf.data --stdio -q --sort {key}")).stdout;
+        for (percent, name) in listed.lines().filter_map(|line| line.trim().split_once('%')) {
+            let name = name.trim().trim_start_matches("[.] ").split("  ").next().unwrap();
+            // perf has no names in stripped code, and of libc's several for a function picks another.
+            if !["0x", "[", "__", "cfree"].iter().any(|start| name.starts_with(start))
+                && !name.contains('@')
+            {
+                *shares.entry(name.to_owned()).or_default() +=
+                    percent.parse::<f64>().unwrap() / 100.0;
+            }
+        }
+        let mut hottest: Vec<_> = shares.into_iter().filter(|(_, share)| *share > 0.02).collect();
+        hottest.sort_by(|left, right| right.1.total_cmp(&left.1));
+        for (name, share) in hottest.into_iter().take(5) {
+            let same =
+                report["functions"].as_array().unwrap().iter().filter(|hot| hot[field] == name);
+            let ours = same.map(|hot| hot["share"].as_f64().unwrap()).sum();
+            compared.push((name, share, ours));
         }
     }
-    shares
+    compared
 }

@@ -103,6 +103,14 @@ impl Sandbox {
         Running::start(&mut shell)
     }
 
+    /// Gives the folder, with a `./fleetprof` in it, to another user. Only root can.
+    pub fn hand_over(&self, user: u32) {
+        fs::copy(FLEETPROF, self.path("fleetprof")).unwrap();
+        for folder in ["", "run"] {
+            std::os::unix::fs::chown(self.path(folder), Some(user), Some(user)).unwrap();
+        }
+    }
+
     /// Runs a script, all of which must succeed.
     #[track_caller]
     pub fn script(&self, script: &str) -> Finished {

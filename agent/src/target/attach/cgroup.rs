@@ -27,11 +27,12 @@ pub struct ByCgroup {
 impl ByCgroup {
     pub fn at(path: &Path) -> Result<Self, Problem> {
         let hierarchy = Hierarchy::find()?;
-        let folder = hierarchy.folder_for(path);
+        // A whole line of `/proc/PID/cgroup` begins so.
+        let folder = hierarchy.folder_for(path.strip_prefix("0::").unwrap_or(path));
         if !folder.is_dir() || path.components().any(|part| part == Component::ParentDir) {
             return Err(Problem::usage(format!(
                 "there is no cgroup at {}; give a folder under {}, or a path from /proc/PID/cgroup",
-                folder.display(),
+                path.display(),
                 hierarchy.perf.mount_point.display()
             )));
         }

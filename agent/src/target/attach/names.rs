@@ -9,7 +9,12 @@ use fleetprof_shared::plan::OsText;
 /// The kernel cuts a process's own name to this length.
 const COMM_BYTES: usize = 15;
 
-/// The whole name must match: that of its executable, or that of the link or script it was run by.
+/// Under `#!/usr/bin/env`, or run as `python3 train.py`, a script has only its interpreter's name.
+/// Other programs' arguments are not looked at, or `vim train.py` would match.
+const INTERPRETERS: [&str; 12] =
+    ["bash", "dash", "julia", "lua", "node", "perl", "php", "python", "ruby", "sh", "tclsh", "zsh"];
+
+/// The whole name must match: that of its executable, of the link it was run by, or of its script.
 pub fn has_any(pid: Pid, names: &[OsText]) -> bool {
     let path = |file: &str| format!("/proc/{}/{file}", pid.0);
     let Ok(comm) = fs::read(path("comm")) else { return false };
@@ -28,6 +33,20 @@ fn matches(
     let is_it = |path: &[u8]| path.rsplit(|byte| *byte == b'/').next() == Some(name);
     if is_it(executable.strip_suffix(b" (deleted)").unwrap_or(executable)) {
         return true;
+    }
+    let unversioned = &comm[..comm.iter().take_while(|byte| byte.is_ascii_alphabetic()).count()];
+    if INTERPRETERS.iter().any(|known| known.as_bytes() == unversioned) {
+        let line = command_line();
+        let words = line.split(|byte| *byte == 0).skip(1);
+        // What follows `-c` or `-e` is code, and `-X` has a value that is no script.
+        let mut before_code = words.take_while(|word| !matches!(*word, b"-c" | b"-e"));
+        while let Some(word) = before_code.next() {
+            match word {
+                b"-X" | b"-W" => _ = before_code.next(),
+                [b'-', ..] => {}
+                script => return comm == name || is_it(script),
+            }
+        }
     }
     match comm.len() {
         ..COMM_BYTES => comm == name,
@@ -48,6 +67,9 @@ mod tests {
         assert!(check("python3", "/bin/python3.11", "python3", ""));
         assert!(check("app", "/opt/app (deleted)", "renamed", ""));
         assert!(!check("app", "/opt/app2", "app2", ""));
+        assert!(check("a.py", "/bin/python3.12", "python3", "python3\0-X\0perf\0./a.py\0b.py\0"));
+        assert!(!check("b.py", "/bin/python3.12", "python3", "python3\0a.py\0b.py\0"));
+        assert!(!check("a.py", "/bin/vim", "vim", "vim\0a.py\0"));
         let long = "fifteen_letters_more";
         assert!(check(long, "/bin/sh", "fifteen_letters", "sh\0./fifteen_letters_more\0"));
         assert!(!check("fifteen_letters", long, "fifteen_letters", long));

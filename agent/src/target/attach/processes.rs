@@ -55,6 +55,8 @@ impl Finder for ByPid {
     fn look(&mut self, sources: &Mutex<Sources>, findings: &mut Findings) -> Result<(), Problem> {
         if !self.asked.is_empty() {
             let mut pids = std::mem::take(&mut self.asked);
+            pids.sort_unstable();
+            pids.dedup();
             let mut faults = Vec::new();
             pids.retain(|pid| check_is_process(*pid).map_err(|fault| faults.push(fault)).is_ok());
             if pids.is_empty() {

@@ -32,7 +32,7 @@ impl Report {
         )];
         if self.functions.is_empty() {
             parts.push(match self.nodes.iter().all(|node| node.windows.is_empty()) {
-                true => "No samples: no node had a window open on the target.\n".into(),
+                true => "No samples: no node had both a target and an open window.\n".into(),
                 false => {
                     "No samples: the target used next to no CPU time inside the windows.\n".into()
                 }

@@ -16,7 +16,7 @@ use crate::finalize::parallel::cores;
 
 /// Large debug info is parsed on several threads, each for a stretch of the code. Each also parses
 /// all the units' headers, so it must have about this much to be worth it.
-const BYTES_PER_SHARE: u64 = 32 << 20;
+const BYTES_PER_SHARE: u64 = 8 << 20;
 
 #[derive(Default)]
 pub struct Namer {

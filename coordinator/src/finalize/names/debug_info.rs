@@ -1,14 +1,17 @@
 //! Inlined calls, files and lines, from DWARF.
 
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use addr2line::{Context, LookupContinuation, LookupResult, SplitDwarfLoad};
 use anyhow::Result;
 use fleetprof_shared::elf::{Bytes, Elf, shared_bytes};
-use gimli::{Dwarf, DwarfPackage, Reader, UnitOffset};
+use gimli::{DwLang, Dwarf, DwarfPackage, DwoId, Reader, UnitOffset, UnitSectionOffset};
+use rustc_hash::FxHashMap;
 
 use super::Call;
 use super::demangle::demangle;
+use super::scopes::Scopes;
 
 const LONGEST_FUNCTION: u64 = 1 << 20;
 
@@ -17,6 +20,8 @@ pub struct DebugInfo {
     context: Context<Bytes>,
     /// Until its units have been checked.
     unchecked: Option<Sections>,
+    /// By unit.
+    scopes: FxHashMap<(UnitSectionOffset, Option<DwoId>), Scopes>,
     /// A `.dwo` file that was wanted and not found.
     pub missing_split_file: Option<String>,
 }
@@ -43,7 +48,12 @@ pub fn read_sections(elf: &Elf, supplement: Option<&Elf>) -> Result<Sections> {
 impl DebugInfo {
     pub fn new(sections: &Sections) -> Result<Self> {
         let context = Context::from_arc_dwarf(sections.clone())?;
-        Ok(Self { context, unchecked: Some(sections.clone()), missing_split_file: None })
+        Ok(Self {
+            context,
+            unchecked: Some(sections.clone()),
+            scopes: FxHashMap::default(),
+            missing_split_file: None,
+        })
     }
 
     /// Innermost first, each with the place that it has reached. The last is not inlined.
@@ -65,8 +75,24 @@ impl DebugInfo {
         while let Some(frame) = frames.next()? {
             outermost = frame.dw_die_offset;
             let function = frame.function.as_ref().map(|name| name.raw_name()).transpose()?;
+            let language = frame.function.as_ref().and_then(|name| name.language);
+            let lacks_scope = language.is_some_and(is_cpp)
+                && function.as_ref().is_some_and(|name| !name.starts_with("_Z"));
+            let unit = lacks_scope
+                .then(|| self.context.find_dwarf_and_unit(address).skip_all_loads())
+                .flatten();
+            let prefix = match unit.zip(frame.dw_die_offset) {
+                Some((unit, entry)) => match self.scopes.entry((unit.header.offset(), unit.dwo_id))
+                {
+                    Entry::Occupied(known) => known.get().prefix(unit, entry)?,
+                    Entry::Vacant(unread) => {
+                        unread.insert(Scopes::read(unit)?).prefix(unit, entry)?
+                    }
+                },
+                None => String::new(),
+            };
             calls.push(Call {
-                function: function.map(|name| demangle(&name)),
+                function: function.map(|name| prefix + &demangle(&name)),
                 file: frame.location.as_ref().and_then(|at| at.file).map(str::to_owned),
                 line: frame.location.and_then(|at| at.line),
             });
@@ -98,6 +124,10 @@ impl DebugInfo {
         }
         Ok(false)
     }
+}
+
+fn is_cpp(language: DwLang) -> bool {
+    language.static_string().is_some_and(|name| name.starts_with("DW_LANG_C_plus_plus"))
 }
 
 pub fn package(elf: &Elf) -> Option<Package> {

@@ -4,6 +4,7 @@ mod binary;
 mod debug_info;
 mod demangle;
 mod journal;
+mod scopes;
 mod search;
 mod shelves;
 mod stubs;

@@ -2,6 +2,7 @@
 //! a node sent: only by content, by build ID, or by a bare name in the user's own folders.
 
 use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
@@ -9,7 +10,7 @@ use anyhow::{Result, ensure};
 use fleetprof_results::layout::binaries_folder;
 use fleetprof_shared::batch::Content;
 use fleetprof_shared::elf::{Elf, SYSTEM_DEBUG_FOLDER, build_id_path};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 /// A `--search-dir` of `/` should cost seconds and a warning, not hours.
 const MOST_ENTRIES: usize = 200_000;
@@ -33,6 +34,8 @@ struct Index {
     by_name: FxHashMap<String, Vec<PathBuf>>,
     by_build_id: FxHashMap<String, Vec<PathBuf>>,
     entries: usize,
+    /// By device and inode, since links can loop.
+    folders: FxHashSet<(u64, u64)>,
 }
 
 impl Shelves {
@@ -81,8 +84,10 @@ impl Shelves {
 }
 
 impl Index {
-    /// Follows links to files, but not to folders, which could loop.
     fn add(&mut self, folder: &Path, packed: &Path) {
+        if !folder.metadata().is_ok_and(|found| self.folders.insert((found.dev(), found.ino()))) {
+            return;
+        }
         let mut entries: Vec<_> = fs::read_dir(folder).into_iter().flatten().flatten().collect();
         entries.sort_by_key(fs::DirEntry::file_name);
         for entry in entries {
@@ -91,7 +96,7 @@ impl Index {
             }
             self.entries += 1;
             let (path, name) = (entry.path(), entry.file_name().to_string_lossy().into_owned());
-            if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            if path.is_dir() {
                 self.add(&path, packed);
                 continue;
             }
