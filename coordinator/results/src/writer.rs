@@ -116,7 +116,9 @@ impl<T: Table> TableWriter<T> {
             self.finish_file()?;
             (self.file, self.groups_in_file) = (self.staged.begin_file(&self.schema)?, 0);
         }
-        let encoders = thread::available_parallelism().map_or(1, usize::from).min(MOST_ENCODERS);
+        // One core is for the thread that fills the next group.
+        let encoders =
+            (thread::available_parallelism().map_or(1, usize::from) - 1).clamp(1, MOST_ENCODERS);
         self.append_encoded(encoders - 1)?;
         let factory = ArrowRowGroupWriterFactory::try_new(&self.file, self.schema.clone())?;
         let mut writers = factory.create_column_writers(self.groups_in_file)?.into_iter();

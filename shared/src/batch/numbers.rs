@@ -1,5 +1,5 @@
 //! A column of numbers as LEB128: seven bits a byte, lowest first. Nearly all of a batch is such
-//! columns, and going through serde for each value took four times as long.
+//! columns, and going through serde for each value is slower.
 
 pub fn encode(values: impl Iterator<Item = u64>) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(values.size_hint().0 * 2);

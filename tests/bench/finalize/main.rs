@@ -27,10 +27,13 @@ struct Cost {
     peak_mib: f64,
 }
 
-/// The median of each, with `before` run unmeasured ahead of each run.
-fn measure(sandbox: &Sandbox, before: &str, command: &str) -> Cost {
-    let script =
-        format!("{before}; /usr/bin/time -o cost -f '%U %S %e %M' sh -ec '{command}' > /dev/null");
+/// The median of each, with `before` run unmeasured ahead of each run. The CPU time is counted by
+/// `perf stat`, since `time` misses the addr2line processes that `perf report` does not wait for.
+fn measure(sandbox: &Sandbox, runs: usize, before: &str, command: &str) -> Cost {
+    let script = format!(
+        "{before}; /usr/bin/time -o cost -f '%e %M' perf stat -x, -o cpu -e task-clock sh -ec '{command}' > /dev/null \
+         && awk -F, '/task-clock/ {{ print $1 }}' cpu >> cost"
+    );
     let run = |_| {
         let mut running = sandbox.shell(&script);
         while !running.has_exited() {
@@ -39,13 +42,13 @@ fn measure(sandbox: &Sandbox, before: &str, command: &str) -> Cost {
         running.finish().exits(0);
         let figures: Vec<f64> =
             sandbox.read("cost").split_whitespace().map(|word| word.parse().unwrap()).collect();
-        [figures[0] + figures[1], figures[2], figures[3] / 1024.0]
+        [figures[2] / 1000.0, figures[0], figures[1] / 1024.0]
     };
-    let runs: Vec<_> = (0..RUNS).map(run).collect();
+    let runs: Vec<_> = (0..runs).map(run).collect();
     let [cpu_s, wall_s, peak_mib] = [0, 1, 2].map(|figure| {
         let mut values: Vec<_> = runs.iter().map(|run| run[figure]).collect();
         values.sort_by(f64::total_cmp);
-        values[RUNS / 2]
+        values[values.len() / 2]
     });
     Cost { cpu_s, wall_s, peak_mib }
 }
@@ -58,7 +61,7 @@ fn synthetic_log(samples: usize, strip: &str) -> Cost {
     let sandbox = Sandbox::new();
     sandbox.script(&format!("objcopy {strip} $TOOLS/bin/rg rg"));
     synthetic::write(&sandbox.path("out"), &sandbox.path("rg"), samples);
-    let cost = measure(&sandbox, AFRESH, "fleetprof finalize -q out");
+    let cost = measure(&sandbox, RUNS, AFRESH, "fleetprof finalize -q out");
     let result = ResultFolder::open(&sandbox.path("out")).unwrap();
     assert_eq!(
         result.rows::<NodeRow>().unwrap().iter().map(|node| node.samples).sum::<i64>(),
@@ -95,8 +98,9 @@ fn share_of_perf() -> f64 {
     sandbox.script(
         "perf record -q -e cpu-clock -F 999 --call-graph dwarf,16384 -o perf.data -- sh work",
     );
-    let ours = measure(&sandbox, AFRESH, "fleetprof finalize -q out; fleetprof report out");
-    let perf = measure(&sandbox, "true", "perf report --stdio --inline --no-children 2> /dev/null");
+    let ours = measure(&sandbox, RUNS, AFRESH, "fleetprof finalize -q out; fleetprof report out");
+    let perf =
+        measure(&sandbox, 1, "true", "perf report --stdio --inline --no-children 2> /dev/null");
     let samples =
         sandbox.script("perf report --stats | awk '/SAMPLE events/ { print $3; exit }'").stdout;
     println!(
