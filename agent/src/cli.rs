@@ -1,28 +1,25 @@
-//! The agent's options, and its start-up.
+//! The agent's options, from its flags and its configuration file.
 
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
-use fleetprof_shared::files::{lock_folder, read_if_present, write_private, xdg_folder};
-use fleetprof_shared::messages::AgentHello;
-use fleetprof_shared::names::{NodeName, host_name, parse_label};
-use fleetprof_shared::net::Identity;
+use anyhow::Result;
+use fleetprof_shared::config::ConfigFile;
+use fleetprof_shared::names::{NodeName, parse_label};
 use fleetprof_shared::problem::Problem;
-use fleetprof_shared::ticket::{Role, Ticket};
-use rustix::process::{Pid, Signal, getppid, set_parent_process_death_signal};
-use tracing::Level;
 
-use crate::events::{Tracefs, Uprobes};
-use crate::link::Link;
-use crate::machine;
-use crate::session::{Sessions, Settings};
+use crate::daemon::{self, Embedding, Options};
+
+const KEYS: &[&str] = &["ticket", "name", "state", "labels", "allow-launch"];
 
 #[derive(Debug, clap::Args)]
 pub struct AgentArgs {
-    /// The agent.ticket that `fleetprof serve` wrote
-    #[arg(long, value_name = "FILE", env = "FLEETPROF_TICKET")]
-    ticket: PathBuf,
+    /// A TOML file with any of ticket, name, state, labels and allow-launch; flags override it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+
+    /// The agent.ticket that `fleetprof serve` wrote [default: $FLEETPROF_TICKET]
+    #[arg(long, value_name = "FILE")]
+    ticket: Option<PathBuf>,
 
     /// This node's name in the fleet [default: the host name]
     #[arg(long)]
@@ -37,101 +34,32 @@ pub struct AgentArgs {
     labels: Vec<(String, String)>,
 
     /// Let holders of the operator ticket run commands here, as this agent's user
-    #[arg(long)]
-    allow_launch: bool,
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    allow_launch: Option<bool>,
 
-    /// The `record` process that this agent lives and dies with.
-    #[arg(long, hide = true)]
-    embedded_in: Option<i32>,
+    #[command(flatten)]
+    embedding: Embedding,
+}
 
-    /// Commands use the agent's own stdin, stdout, stderr and process group.
-    #[arg(long, hide = true)]
-    share_terminal: bool,
-
-    /// How many agents share this user's allowance of locked memory.
-    #[arg(long, hide = true, default_value_t = 1)]
-    siblings: usize,
+impl AgentArgs {
+    /// The whole file is checked, even where a flag overrides it.
+    fn into_options(self) -> Result<Options, Problem> {
+        let file = ConfigFile::read(self.config.as_deref(), KEYS)?;
+        // It comes last, because in an operator's shell it names the other ticket.
+        let variable = std::env::var_os("FLEETPROF_TICKET").filter(|path| !path.is_empty());
+        let ticket = self.ticket.or(file.path("ticket")?).or(variable.map(Into::into));
+        Ok(Options {
+            name: self.name.or(file.value("name", str::parse)?),
+            state: self.state.or(file.path("state")?),
+            labels: file.labels("labels")?.into_iter().chain(self.labels).collect(),
+            allow_launch: self.allow_launch.or(file.switch("allow-launch")?).unwrap_or(false),
+            ticket: ticket.ok_or_else(|| file.missing("ticket", "FILE"))?,
+            embedding: self.embedding,
+        })
+    }
 }
 
 /// Serves until a signal says to stop, or the coordinator refuses this agent.
 pub fn run(args: AgentArgs) -> Result<()> {
-    let embedded = args.embedded_in.is_some();
-    fleetprof_shared::logging::init(if embedded { Level::ERROR } else { Level::INFO });
-    if let Some(parent) = args.embedded_in {
-        set_parent_process_death_signal(Some(Signal::KILL))?;
-        ensure!(
-            getppid() == Pid::from_raw(parent),
-            "the recording that started this agent has gone"
-        );
-    }
-    let ticket = Ticket::read(&args.ticket, Role::Agent)?;
-    let name = match args.name {
-        Some(name) => name,
-        None => {
-            host_name().parse().map_err(|cause| Problem::usage(format!("{cause}; give --name")))?
-        }
-    };
-    let state = args.state.or_else(|| default_state(&name));
-    let state = state.ok_or_else(|| Problem::usage("HOME is not set; give --state DIR"))?;
-    let _lock = lock_folder(&state)?.ok_or_else(|| {
-        let state = state.display();
-        Problem::usage(format!(
-            "another agent is using {state}; give this one its own --name and --state"
-        ))
-    })?;
-    // An embedded agent never starts twice, so it has nothing to keep and nothing to sync.
-    let (identity, incarnation) = match embedded {
-        true => (Identity::generate()?, 0),
-        false => (Identity::load_or_create(&state.join("agent.key"))?, next_incarnation(&state)?),
-    };
-
-    if let Ok(tracefs) = Tracefs::open() {
-        Uprobes::sweep(&tracefs);
-    }
-
-    let settings = Settings {
-        node: name.clone(),
-        incarnation,
-        allow_launch: args.allow_launch,
-        embedded,
-        share_terminal: args.share_terminal,
-        siblings: args.siblings.max(1),
-        file_limit: machine::raise_file_limit(),
-    };
-    let (sessions, nudges) = Sessions::open(state.join("spool"), settings)?;
-    let hello = AgentHello {
-        name,
-        labels: args.labels.into_iter().collect(),
-        allows_launch: args.allow_launch,
-        facts: machine::facts(),
-        holds: Vec::new(),
-    };
-    let link = Link {
-        ticket,
-        ticket_path: args.ticket,
-        identity,
-        hello,
-        sessions: Arc::new(sessions),
-        nudges,
-    };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(link.run(embedded));
-    runtime.shutdown_background();
-    outcome
-}
-
-/// Named after the node, so that nodes which share a home folder do not collide.
-fn default_state(name: &NodeName) -> Option<PathBuf> {
-    Some(xdg_folder("XDG_STATE_HOME", ".local/state")?.join("agents").join(name.as_str()))
-}
-
-fn next_incarnation(state: &Path) -> Result<u32> {
-    let path = state.join("incarnation");
-    let last: u32 = match read_if_present(&path)? {
-        Some(text) => serde_json::from_slice(&text)
-            .with_context(|| format!("{} should hold a number; delete it", path.display()))?,
-        None => 0,
-    };
-    write_private(&path, (last + 1).to_string().as_bytes())?;
-    Ok(last + 1)
+    daemon::run(args.into_options()?)
 }

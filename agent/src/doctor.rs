@@ -11,6 +11,7 @@ use fleetprof_shared::plan::{Sampling, StackMode};
 use crate::collect::{Binaries, Measures, Reach, check_call_privilege, implausible_cycles};
 use crate::events::{Catalog, no_pmu};
 use crate::machine::online_cpus;
+use crate::markers::Invitation;
 use crate::perf::{Duty, Privilege, Rings, dummy, explain, is_denial};
 
 /// A failure reads `cause; fix`.
@@ -21,6 +22,7 @@ const SAMPLING: Sampling = Sampling {
     stack_bytes: 16 << 10,
     stacks: StackMode::Dwarf,
     no_follow_children: false,
+    no_markers: false,
 };
 
 /// `named` has events to try besides.
@@ -79,6 +81,7 @@ pub fn examine(named: &Collection) -> Vec<Checkup> {
             ),
         ),
         ("whole CPUs", whole_cpus()),
+        ("ITT markers", itt_library()),
     ]
     .map(|(name, verdict)| (name.to_owned(), verdict))
     .into();
@@ -109,6 +112,11 @@ fn plan(collection: &Collection) -> Result<Measures, String> {
     let planned =
         Measures::plan(collection, SAMPLING, Reach::Machine, &Binaries::OfProcesses(Vec::new()));
     planned.map_err(|problem| problem.message)
+}
+
+fn itt_library() -> Verdict {
+    let invited = Invitation::new(None).map_err(|error| format!("{error:#}"));
+    saying(&invited, "pause, resume, frames and tasks from inside a program")
 }
 
 fn saying<T>(outcome: &Result<T, String>, detail: &str) -> Verdict {

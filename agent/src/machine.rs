@@ -10,8 +10,12 @@ use fleetprof_shared::names::host_name;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::events::CpuInfo;
+use crate::proc::numbers_in;
 
 const CPU_FOLDER: &str = "/sys/devices/system/cpu";
+
+/// For the spool, the connection, and the binaries that are held open.
+const SPARE_DESCRIPTORS: usize = 200;
 
 pub fn facts() -> NodeFacts {
     let cpu_model =
@@ -69,6 +73,13 @@ pub fn raise_file_limit() -> Rlimit {
     // If this fails, the open that runs out says so.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: original.maximum, ..original });
     original
+}
+
+/// The number needed and the limit, if so many more would leave too few.
+pub fn lacks_descriptors(more: usize) -> Option<(usize, u64)> {
+    let needed = numbers_in("/proc/self/fd").count() + more + SPARE_DESCRIPTORS;
+    let limit = getrlimit(Resource::Nofile).current?;
+    (limit < needed as u64).then_some((needed, limit))
 }
 
 /// The CPU time of the calling thread.

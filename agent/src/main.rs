@@ -15,6 +15,9 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
+    if let Some(status) = fleetprof_agent::run_if_started_by_fleetprof() {
+        return status;
+    }
     match fleetprof_agent::run(Cli::parse().agent).map_err(Problem::from) {
         Ok(()) => ExitCode::SUCCESS,
         Err(problem) => {

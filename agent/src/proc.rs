@@ -26,12 +26,47 @@ pub fn status(pid: Pid) -> Option<Status> {
     Status::from_read(String::from_utf8_lossy(&bytes).as_bytes()).ok()
 }
 
+/// Of a process's or thread's numbers in each pid namespace, the one that it knows itself by.
+pub fn innermost(numbers: &Option<Vec<i32>>) -> Option<u32> {
+    numbers.as_ref()?.last().map(|number| *number as u32)
+}
+
 /// To a clock tick, and never later than the truth.
 pub fn start_time(stat: &Stat) -> NodeTime {
     let (now, uptime) = (node_now(), Duration::try_from(clock_gettime(ClockId::Boottime)));
     let started =
         Duration::from_secs_f64(stat.starttime as f64 / procfs::ticks_per_second() as f64);
     now - uptime.unwrap_or_default().saturating_sub(started)
+}
+
+/// The variables that a process was given at its `exec`.
+pub struct Environment(Vec<u8>);
+
+impl Environment {
+    /// `None` if it has gone, is another user's, or is still inside `exec`.
+    pub fn of(pid: Pid) -> Option<Self> {
+        fs::read(format!("/proc/{}/environ", pid.0)).ok().filter(|it| !it.is_empty()).map(Self)
+    }
+
+    #[cfg(test)]
+    pub fn with(variables: &str) -> Self {
+        Self(variables.replace(' ', "\0").into())
+    }
+
+    pub fn text(&self, name: &str) -> Option<&str> {
+        let mut variables = self.0.split(|byte| *byte == 0);
+        let value = variables.find_map(|it| it.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
+        str::from_utf8(value?).ok()
+    }
+
+    pub fn number(&self, name: &str) -> Option<u32> {
+        self.text(name)?.parse().ok()
+    }
+}
+
+/// The process, and then its ancestors.
+pub fn lineage(pid: Pid) -> impl Iterator<Item = Pid> {
+    std::iter::successors(Some(pid), |pid| Some(Pid(living(*pid)?.ppid)).filter(|it| it.0 > 0))
 }
 
 /// The entries of a `/proc` folder that are numbers.

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use fleetprof_results::manifest::State;
 use fleetprof_shared::collection::{Checkup, Collection};
+use fleetprof_shared::digest::random_bytes;
 use fleetprof_shared::messages::ProcessInfo;
 use fleetprof_shared::names::{Labels, NodeName, RecordingId};
 use fleetprof_shared::plan::{Plan, When};
@@ -13,6 +14,8 @@ use fleetprof_shared::timeline::Timeline;
 use serde::{Deserialize, Serialize};
 
 use crate::finalize::Work;
+pub use crate::fleet::Selection;
+pub use crate::server::schedules::ScheduleRequest;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Request {
@@ -36,6 +39,9 @@ pub enum Request {
     Files(RecordingId),
     /// Answered with the file's length, and then that many bytes.
     File(RecordingId, String),
+    Schedule(Box<ScheduleRequest>),
+    /// Answered with the ID of a finished result, which lasts at least until the stream is closed.
+    Snapshot(RecordingId),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -44,14 +50,25 @@ pub struct Order {
     pub plan: Plan,
     pub selection: Selection,
     pub command_line: Vec<String>,
+    /// The name of the schedule that fired it.
+    pub schedule: Option<String>,
+    /// Besides the selection, in order.
+    pub absent: Vec<Absentee>,
 }
 
-/// With no names, every node that has the labels.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Selection {
-    pub names: Vec<NodeName>,
-    pub labels: Vec<(String, String)>,
-    pub exclude: Vec<NodeName>,
+/// A host that belongs in a recording, but has no agent.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Absentee {
+    pub name: NodeName,
+    /// Its place among all the recording's nodes.
+    pub index: usize,
+    pub reason: String,
+}
+
+pub fn new_recording_id() -> RecordingId {
+    let suffix = u32::from_le_bytes(random_bytes()) >> 8;
+    let id = format!("{}-{suffix:06x}", jiff::Zoned::now().strftime("%Y%m%d-%H%M%S"));
+    id.parse().expect("digits and hyphens make an ID")
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -158,6 +175,21 @@ pub struct Listed {
     pub error: Option<String>,
     /// The result folder, on the coordinator's machine.
     pub result: String,
+    pub schedule: Option<String>,
+    pub snapshot_of: Option<String>,
+    /// These three are for a finished recording, under `serve --publish`.
+    pub publish_state: Option<PublishState>,
+    pub publish_url: Option<String>,
+    pub publish_error: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PublishState {
+    Pending,
+    /// The last attempt failed.
+    Retrying,
+    Published,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

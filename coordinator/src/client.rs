@@ -37,14 +37,7 @@ impl Client {
     }
 
     pub async fn call<T: DeserializeOwned>(&self, request: Request) -> Result<T> {
-        call(&self.dialled.connection, &request).await.map_err(|error| {
-            match error.is::<Problem>() {
-                true => error,
-                false => {
-                    error.context("lost the coordinator; check that it is running, and try again")
-                }
-            }
-        })
+        call(&self.dialled.connection, &request).await.map_err(explain_loss)
     }
 
     /// The recording as it is after its next change of state, or after a moment. Cancel-safe.
@@ -89,6 +82,14 @@ impl Client {
         }
     }
 
+    /// Takes a snapshot of a `--keep-last` recording, and copies it.
+    pub async fn copy_snapshot(&self, of: &RecordingId, to: &Path) -> Result<()> {
+        let request = Request::Snapshot(of.clone());
+        let taken = open_call(&self.dialled.connection, &request).await;
+        let (id, _keeps_it, _) = taken.map_err(explain_loss)?;
+        self.copy_result(&id, to, &[]).await.map(drop)
+    }
+
     /// Copies the result's files, other than those that are as they were in `already`.
     pub async fn copy_result(
         &self,
@@ -129,5 +130,12 @@ impl Client {
 
     pub async fn close(&self) {
         self.dialled.close().await;
+    }
+}
+
+fn explain_loss(error: anyhow::Error) -> anyhow::Error {
+    match error.is::<Problem>() {
+        true => error,
+        false => error.context("lost the coordinator; check that it is running, and try again"),
     }
 }

@@ -7,6 +7,7 @@ mod client;
 pub mod finalize;
 mod fleet;
 mod local;
+mod placement;
 pub mod raw_log;
 pub mod recording;
 mod server;

@@ -3,6 +3,7 @@
 pub mod batch;
 pub mod clock;
 pub mod collection;
+pub mod config;
 pub mod digest;
 pub mod elf;
 pub mod event_syntax;
@@ -11,6 +12,7 @@ pub mod logging;
 pub mod messages;
 pub mod names;
 pub mod net;
+pub mod placement;
 pub mod plan;
 pub mod problem;
 pub mod steering;

@@ -3,6 +3,8 @@
 //! The dialling side opens one stream for its [`Hello`]. After that every request has a stream
 //! of its own, and is answered with a `Result<_, Problem>`.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use crate::batch::BatchKey;
@@ -12,10 +14,10 @@ use crate::names::{Labels, NodeName, RecordingId};
 use crate::plan::{Sampling, Target};
 use crate::steering::Steering;
 use crate::ticket::Secret;
-use crate::time::NodeTime;
+use crate::time::{NodeTime, Span};
 
 /// Raised with any change to a message. It travels alone, ahead of the hello.
-pub const PROTOCOL: u32 = 3;
+pub const PROTOCOL: u32 = 6;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Hello {
@@ -64,6 +66,8 @@ pub enum AgentRequest {
     Release(RecordingId),
     /// Try what can be measured here, and these events too. Answered with a list of `Checkup`.
     Examine(Collection),
+    /// Copies from a `--keep-last` ring, which stays as it is. Answered with [`Pulled`].
+    Peek(RecordingId, Peek),
 }
 
 /// From an agent, on a one-way stream: this recording is worth pulling now.
@@ -78,6 +82,9 @@ pub struct Assignment {
     pub node_index: u32,
     /// False once the node is known to have begun, so that no command ever runs twice.
     pub may_begin: bool,
+    pub keep_last: Option<Duration>,
+    /// Above those of all stored batches, for an agent that cannot count its own starts.
+    pub next_incarnation: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -104,6 +111,13 @@ pub struct Pull {
     pub output_offsets: Option<[u64; 2]>,
 }
 
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Peek {
+    pub span: Span<NodeTime>,
+    /// The last batch of the previous answer.
+    pub after: Option<BatchKey>,
+}
+
 pub const OUTPUT_STREAMS: [&str; 2] = ["stdout", "stderr"];
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -127,6 +141,8 @@ pub struct Progress {
     pub trouble: Option<String>,
     /// Says that nothing here has matched the target so far.
     pub unmatched: Option<String>,
+    /// The Slurm job has had processes here, and has none now.
+    pub is_vacant: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -162,4 +178,5 @@ pub struct ProcessInfo {
     pub pid: i32,
     pub name: String,
     pub threads: u32,
+    pub rank: Option<u32>,
 }

@@ -46,6 +46,8 @@ pub enum Target {
     },
     /// What is running already, or will be started by others. It is never stopped or signalled.
     Attach(Attach),
+    /// The ranks that a launcher starts under `fleetprof exec`. The launcher itself is not profiled.
+    Job { launcher: Vec<OsText> },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,6 +60,9 @@ pub enum Attach {
     /// A Docker container's name or ID.
     Container(String),
     SystemWide,
+    /// Kubernetes pods, as `NAMESPACE/GLOB`.
+    Pod(String),
+    SlurmJob(u32),
 }
 
 impl Target {
@@ -65,11 +70,27 @@ impl Target {
         matches!(self, Self::Launch { .. })
     }
 
+    pub fn is_job(&self) -> bool {
+        matches!(self, Self::Job { .. })
+    }
+
+    /// Whether the recording has a command, whose exit status becomes its own.
+    pub fn has_command(&self) -> bool {
+        self.is_launch() || self.is_job()
+    }
+
+    /// Whether each rank has windows of its own.
+    pub fn is_made_of_ranks(&self) -> bool {
+        matches!(self, Self::Job { .. } | Self::Attach(Attach::SlurmJob(_)))
+    }
+
     /// As it would be written after `fleetprof record`.
     pub fn words(&self) -> Vec<String> {
         let text = |text: &OsText| text.0.to_string_lossy().into_owned();
         let (option, values) = match self {
-            Self::Launch { command, .. } => return command.iter().map(text).collect(),
+            Self::Launch { command, .. } | Self::Job { launcher: command } => {
+                return command.iter().map(text).collect();
+            }
             Self::Attach(Attach::SystemWide) => return vec!["--system-wide".into()],
             Self::Attach(Attach::Pids(pids)) => {
                 ("--pid", pids.iter().map(i32::to_string).collect())
@@ -79,6 +100,8 @@ impl Target {
             }
             Self::Attach(Attach::Cgroup(path)) => ("--cgroup", vec![text(path)]),
             Self::Attach(Attach::Container(name)) => ("--container", vec![name.clone()]),
+            Self::Attach(Attach::Pod(pattern)) => ("--pod", vec![pattern.clone()]),
+            Self::Attach(Attach::SlurmJob(id)) => ("--slurm-job", vec![id.to_string()]),
         };
         values.into_iter().flat_map(|value| [option.to_owned(), value]).collect()
     }
@@ -92,6 +115,8 @@ pub struct Sampling {
     pub stacks: StackMode,
     /// Leave out the target's child processes, though not its threads.
     pub no_follow_children: bool,
+    /// Take no notice of the target's calls to ITT.
+    pub no_markers: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -145,6 +170,9 @@ pub struct Timing {
     #[serde(rename = "duration_ns", with = "in_nanos::optional")]
     pub duration: Option<Duration>,
     pub windows: Vec<Window>,
+    /// Nodes hold only this much, and hand it over only for a snapshot or at the end.
+    #[serde(default, rename = "keep_last_ns", with = "in_nanos::optional")]
+    pub keep_last: Option<Duration>,
 }
 
 /// Counted from the start.
@@ -158,6 +186,12 @@ pub struct Window {
 }
 
 impl Timing {
+    /// Where the result begins.
+    pub fn kept_from(&self, timeline: &Timeline) -> FleetTime {
+        let horizon = timeline.end().zip(self.keep_last).map(|(end, keep)| end - keep);
+        horizon.unwrap_or_default().max(timeline.start())
+    }
+
     pub fn resolve(&self, start: FleetTime) -> Timeline {
         let idle = if self.start_paused { Gate::Standby } else { Gate::Off };
         let waits = self.start_paused || self.resume_after.is_some() || !self.windows.is_empty();

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::clock::Knot;
 use crate::time::NodeTime;
-use crate::timeline::Timeline;
+use crate::timeline::{Gate, Timeline};
 
 /// Events are enabled this long before a window: on an overloaded node a timer can fire hundreds
 /// of milliseconds late. Pauses shorter than this never disable them.
@@ -43,6 +43,8 @@ pub enum Launch {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Directive {
     pub sample: bool,
+    /// Sample too, if there is a program that could resume itself.
+    pub standby: bool,
     /// Whether a command that is still held may begin.
     pub launch: Launch,
     pub finished: bool,
@@ -61,8 +63,13 @@ impl Steering {
         let deadline = self.knot.fleet.max(start) + ABANDONED_AFTER;
         let end = self.timeline.end().unwrap_or(deadline);
         let finished = end <= behind;
-        let window = self.timeline.windows().into_iter().find(|window| window.end > behind);
-        let sample = !finished && window.is_some_and(|window| window.start <= ahead);
+        let [(sample, window_edge), (standby, standby_edge)] =
+            [Gate::On, Gate::Standby].map(|gate| {
+                match self.timeline.spans(gate).into_iter().find(|span| span.end > behind) {
+                    Some(span) if span.start <= ahead => (!finished, Some(span.end.since(behind))),
+                    later => (false, later.map(|span| span.start.since(ahead))),
+                }
+            });
         let launch = match fleet_now {
             now if now < start || end <= start => Launch::NotYet,
             now if now <= start + LAUNCH_TOLERANCE => Launch::OnTime,
@@ -70,13 +77,10 @@ impl Steering {
             _ => Launch::Late,
         };
 
-        let edge = window.map(|window| match sample {
-            true => window.end.since(behind),
-            false => window.start.since(ahead),
-        });
         let until_launch = (fleet_now < start).then(|| start.since(fleet_now));
-        let valid_for = edge.into_iter().chain(until_launch).fold(end.since(behind), Duration::min);
-        Directive { sample, launch, finished, valid_for }
+        let changes = [window_edge, standby_edge, until_launch].into_iter().flatten();
+        let valid_for = changes.fold(end.since(behind), Duration::min);
+        Directive { sample, standby, launch, finished, valid_for }
     }
 }
 
@@ -84,7 +88,7 @@ impl Steering {
 mod tests {
     use super::*;
     use crate::time::FleetTime;
-    use crate::timeline::{Edit, Gate};
+    use crate::timeline::Edit;
 
     const MS: i64 = 1_000_000;
     const OFFSET: i64 = 7_000_000 * MS;
@@ -111,6 +115,15 @@ mod tests {
         let edits = [Edit::Switch(fleet(2_000), Gate::Off), Edit::Switch(fleet(5_000), Gate::On)];
         let sampling = [400, 550, 2_001, 2_010, 4_400, 4_550].map(|ms| at(&edits, ms).sample);
         assert_eq!(sampling, [false, true, true, false, false, true]);
+    }
+
+    #[test]
+    fn standby_has_the_same_margins_and_a_pause_ends_it() {
+        let edits =
+            [Edit::Switch(fleet(2_000), Gate::Standby), Edit::Switch(fleet(5_000), Gate::Off)];
+        let standby = [1_400, 1_550, 5_001, 5_010].map(|ms| at(&edits, ms).standby);
+        assert_eq!(standby, [false, true, true, false]);
+        assert!(!at(&edits, 3_000).sample);
     }
 
     #[test]

@@ -4,12 +4,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::time::{FleetTime, Span, push_merged};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Gate {
     On,
+    #[default]
     Off,
-    /// Off, but not by an operator's order: what `--start-paused` asks for.
+    /// Off, but for programs that resume themselves: what `--start-paused` asks for.
     Standby,
 }
 
@@ -65,18 +66,29 @@ impl Timeline {
         }
     }
 
-    pub fn is_on_during(&self, span: Span<FleetTime>) -> bool {
-        let later = &self.switches[self.switches.partition_point(|(at, _)| *at <= span.start)..];
-        let changes = later.iter().map(|(at, _)| *at).take_while(|at| *at < span.end);
-        changes.chain([span.start]).any(|at| self.gate_at(at) == Gate::On)
+    /// The instants after `time` at which the gate may change, in order.
+    pub fn edges_after(&self, time: FleetTime) -> impl Iterator<Item = FleetTime> {
+        let later = &self.switches[self.switches.partition_point(|(at, _)| *at <= time)..];
+        let switches = later.iter().map(|(at, _)| *at).take_while(|at| !self.has_ended(*at));
+        switches.chain(self.end.filter(|end| *end > time))
+    }
+
+    /// Standby counts, since a program may be resumed in it.
+    pub fn may_sample_during(&self, span: Span<FleetTime>) -> bool {
+        let changes = self.edges_after(span.start).take_while(|at| *at < span.end);
+        changes.chain([span.start]).any(|at| self.gate_at(at) != Gate::Off)
     }
 
     /// The spans that are on. The last ends at [`FleetTime::NEVER`] if nothing ends it yet.
     pub fn windows(&self) -> Vec<Span<FleetTime>> {
+        self.spans(Gate::On)
+    }
+
+    pub fn spans(&self, wanted: Gate) -> Vec<Span<FleetTime>> {
         let end = self.end.unwrap_or(FleetTime::NEVER);
         let mut windows = Vec::new();
         for (index, (at, gate)) in self.switches.iter().enumerate() {
-            if *gate == Gate::On {
+            if *gate == wanted {
                 let next = self.switches.get(index + 1).map_or(end, |(next, _)| *next);
                 push_merged(&mut windows, Span::new(*at, next.min(end)));
             }

@@ -1,15 +1,16 @@
 //! What waits cost in a storm of switches, beside perf, and what counting calls costs.
 //! Run it as root with `cargo bench --bench collectors`.
 
+mod measure;
 #[allow(dead_code, reason = "the system tests use the rest")]
 #[path = "../system/support/mod.rs"]
 mod support;
 
 use std::time::Instant;
 
+use measure::measure;
 use support::sandbox::Sandbox;
 
-const RUNS: usize = 5;
 const STORM: &str = "./waits storm 3";
 /// perf writes 8 KB for each switch, which would soon fill a disk.
 const BRIEF_STORM: &str = "./waits storm 0.25";
@@ -21,17 +22,6 @@ fn main() {
     sandbox.build("counted", &[]);
     storm(&sandbox);
     calls(&sandbox);
-}
-
-/// Prints the median and the range of each figure that `run` gives.
-fn measure<const N: usize>(title: &str, names: [&str; N], run: impl Fn() -> [f64; N]) {
-    println!("{title}");
-    let runs = [(); RUNS].map(|()| run());
-    for (place, name) in names.iter().enumerate() {
-        let mut all = runs.map(|figures| figures[place]);
-        all.sort_by(f64::total_cmp);
-        println!("  {name}: {:.2} ({:.2} to {:.2})", all[RUNS / 2], all[0], all[RUNS - 1]);
-    }
 }
 
 fn storm(sandbox: &Sandbox) {

@@ -82,6 +82,7 @@ impl World {
             facts: Default::default(),
         };
         let header = Header {
+            schedule: None,
             id: "simulated".parse().unwrap(),
             plan: Plan {
                 collection: Default::default(),

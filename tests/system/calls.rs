@@ -96,7 +96,7 @@ fn a_running_process_is_counted_and_probes_left_by_a_crash_are_swept() {
         .exits(0);
     assert!(sandbox.tables("out").calls_to("step_often") > Some(5));
 
-    let mut record = sandbox.start("record --count-calls ./counted:step_once -o killed -- sh -c 'echo $PPID > new; mv new agent; until [ -e done ]; do sleep 0.1; done'");
+    let mut record = sandbox.start("record --count-calls ./counted:step_once -o killed -- sh -c 'echo $PPID > new; mv new agent; while [ -e agent ]; do sleep 0.1; done'");
     wait_until("the command", || sandbox.has("agent"));
     let agent = sandbox.read("agent");
     assert_eq!(probes_of(&sandbox, &agent), 1);

@@ -6,7 +6,7 @@ use rustix::process::Signal;
 
 use crate::support::fleet::{TICKET, join, serve};
 use crate::support::sandbox::Sandbox;
-use crate::support::{is_root, machine_has, wait_until};
+use crate::support::{is_at_usual_level, is_root, machine_has, wait_until};
 
 fn with_program() -> Sandbox {
     let sandbox = Sandbox::new();
@@ -218,12 +218,7 @@ fn without_a_pmu_a_named_event_fails_and_a_preset_is_left_out_aloud() {
 
 #[test]
 fn a_node_without_the_event_is_named_and_the_others_count() {
-    if !is_root()
-        || !machine_has(
-            "kernel.perf_event_paranoid at 2",
-            "grep -qx 2 /proc/sys/kernel/perf_event_paranoid",
-        )
-    {
+    if !is_root() || !is_at_usual_level() {
         return;
     }
     let sandbox = Sandbox::new();

@@ -63,10 +63,8 @@ fn system_wide_names_what_ran_before_it_and_survives_hotplug_on_debians_kernel()
     assert_near(on_mutex.map(|row| row.weight as f64 / 1e9).sum(), timed("waited"), 0.1);
     assert!(blocked.clone().any(|row| machine.status(row) == "complete"));
     for tables in [machine, cgroup] {
-        assert!(
-            tables.event("run-queue", "sampled").caveats.is_empty()
-                && tables.concurrency.iter().all(|row| row.threads <= 2)
-        );
+        assert_eq!(tables.event("run-queue", "sampled").caveats, []);
+        assert!(tables.concurrency.iter().all(|row| row.threads <= 2));
     }
     let calls = ["cgroup", "calls"]
         .map(|it| sandbox.tables(&format!("job/out/{it}")).calls_to("step_often"));

@@ -2,13 +2,14 @@
 
 use std::process::Command;
 
+use crate::support::itt::marked;
 use crate::support::process::{Running, column};
-use crate::support::sandbox::{Sandbox, project};
+use crate::support::sandbox::project;
 
 #[test]
 #[ignore = "it builds the committed code in release mode; .ci/run runs it"]
 fn cargo_install_from_git_records_and_reports_outside_the_checkout() {
-    let sandbox = Sandbox::new();
+    let sandbox = marked();
     let mut install = Command::new(env!("CARGO"));
     install.args(["install", "--locked", "fleetprof", "fleetprof-agent", "--git"]);
     install
@@ -28,6 +29,8 @@ fn cargo_install_from_git_records_and_reports_outside_the_checkout() {
     let report = installed("report --format json").json();
     assert_eq!(column(&report["functions"], "function")[..3], ["spin_60", "spin_30", "spin_10"]);
     assert_eq!(column(&report["nodes"], "status"), ["complete", "complete"]);
+    installed("record --start-paused -o gated -- ./marked a=0.05 resume b=0.05").exits(0);
+    assert_eq!(sandbox.tables("gated").spinners(), "b");
     Running::start(sandbox.command("installed/bin/fleetprof-agent").arg("--version"))
         .finish()
         .exits(0);

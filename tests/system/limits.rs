@@ -7,7 +7,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::support::cgroup::Cgroup;
 use crate::support::process::Running;
 use crate::support::sandbox::Sandbox;
-use crate::support::{is_root, machine_has, wait_until};
+use crate::support::{is_at_usual_level, is_root, machine_has, wait_until};
 
 const SHORT_LIVES: &str = "sh -c 'for turn in $(seq 1500); do /bin/true; done'";
 
@@ -68,17 +68,16 @@ fn after_records_of_mappings_are_lost_a_process_is_read_afresh() {
     let go_ns = go.duration_since(std::time::UNIX_EPOCH).unwrap().as_nanos() as i64;
     let late =
         tables.within("spin_a").into_iter().filter(|sample| sample.time_ns > go_ns + 20_000_000);
-    assert!(late.count() < 5 && after.iter().all(|sample| sample.time_ns > go_ns - 1_000_000));
+    let late = Vec::from_iter(late.map(|sample| (sample.time_ns - go_ns, sample.cpu)));
+    assert!(late.len() < 5, "{late:?}");
+    let early = after.iter().map(|sample| (sample.time_ns - go_ns, sample.cpu));
+    let early = Vec::from_iter(early.filter(|(since_go, _)| *since_go < -1_000_000));
+    assert!(early.is_empty(), "{early:?}");
 }
 
 #[test]
 fn without_locked_memory_rings_shrink_aloud_and_a_second_recording_works_or_names_the_limit() {
-    if !is_root()
-        || !machine_has(
-            "kernel.perf_event_paranoid at 2",
-            "grep -qx 2 /proc/sys/kernel/perf_event_paranoid",
-        )
-    {
+    if !is_root() || !is_at_usual_level() {
         return;
     }
     // No other test draws on this user's allowance.

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::support::process::{Running, column};
 use crate::support::sandbox::{FLEETPROF, Sandbox};
-use crate::support::{machine_has, tools};
+use crate::support::{is_at_usual_level, machine_has, tools};
 
 fn has_duckdb() -> bool {
     machine_has("DuckDB for Python", "$TOOLS/venv/bin/python3 -c 'import duckdb'")
@@ -236,10 +236,7 @@ fn the_distributions_xz_has_whole_stacks_on_four_nodes() {
 
 #[test]
 fn it_works_without_root_or_locked_memory_and_says_that_kernel_time_is_hidden() {
-    if !machine_has(
-        "kernel.perf_event_paranoid at 2",
-        "test $(cat /proc/sys/kernel/perf_event_paranoid) = 2",
-    ) {
+    if !is_at_usual_level() {
         return;
     }
     let sandbox = Sandbox::new();

@@ -10,15 +10,22 @@ use crate::stacks::StackBuilder;
 struct Level {
     threads: usize,
     running: usize,
+    /// A survey takes a ready thread for a running one, so `running` can be above this for a moment.
+    cpus: usize,
     /// What `ns_by_threads` has so far.
     span: Span<NodeTime>,
     ns_by_threads: Vec<u64>,
 }
 
 impl Level {
+    fn on_cpus(&self) -> usize {
+        self.running.min(self.cpus)
+    }
+
     fn advance_to(&mut self, now: NodeTime) {
-        self.ns_by_threads.resize(self.ns_by_threads.len().max(self.running + 1), 0);
-        self.ns_by_threads[self.running] += now.since(self.span.end).as_nanos() as u64;
+        let running = self.on_cpus();
+        self.ns_by_threads.resize(self.ns_by_threads.len().max(running + 1), 0);
+        self.ns_by_threads[running] += now.since(self.span.end).as_nanos() as u64;
         self.span.end = now;
     }
 
@@ -34,7 +41,6 @@ impl Level {
     }
 }
 
-#[derive(Default)]
 pub struct Concurrency {
     node: Level,
     processes: FxHashMap<Pid, Level>,
@@ -43,8 +49,13 @@ pub struct Concurrency {
 }
 
 impl Concurrency {
+    pub fn new(cpus: usize) -> Self {
+        let node = Level { cpus, ..Level::default() };
+        Self { node, processes: FxHashMap::default(), is_in_window: false, finished: Vec::new() }
+    }
+
     pub fn running(&self) -> u16 {
-        self.node.running as u16
+        self.node.on_cpus() as u16
     }
 
     pub fn switch(&mut self, pid: Pid, is_in: bool, now: NodeTime) {
@@ -53,7 +64,7 @@ impl Concurrency {
     }
 
     pub fn add_thread(&mut self, pid: Pid, is_running: bool, now: NodeTime) {
-        let born = || Level { span: Span::new(now, now), ..Level::default() };
+        let born = || Level { span: Span::new(now, now), cpus: self.node.cpus, ..Level::default() };
         self.processes.entry(pid).or_insert_with(born).threads += 1;
         if is_running {
             self.switch(pid, true, now);
@@ -91,5 +102,23 @@ impl Concurrency {
             .map(|(pid, it)| it.take(Some((*pid, stacks.process_name(*pid))), now));
         let all = each.chain([self.node.take(None, now)]);
         self.finished.extend(all.filter(|it| self.is_in_window && !it.span.is_empty()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn no_more_threads_run_than_there_are_cpus() {
+        let (mut concurrency, start) = (Concurrency::new(2), NodeTime::default());
+        let at = |ns| start + Duration::from_nanos(ns);
+        (0..3).for_each(|_| concurrency.add_thread(Pid(7), true, start));
+        assert_eq!(concurrency.running(), 2);
+        concurrency.switch(Pid(7), false, at(10));
+        concurrency.switch(Pid(7), false, at(30));
+        assert_eq!(concurrency.node.take(None, at(35)).ns_by_threads, [0, 5, 30]);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use fleetprof_shared::time::{NodeTime, Span};
+use fleetprof_shared::time::NodeTime;
 
 use crate::stacks::Stack;
 
@@ -19,15 +19,20 @@ pub struct Entry {
 pub struct Ledger(pub Vec<Entry>);
 
 impl Ledger {
-    pub fn book(&mut self, event: u32, stack: Option<&Rc<Stack>>, cpu: u16, span: Span<NodeTime>) {
-        let (ns, address) = (span.end.since(span.start).as_nanos() as u64, stack.map(Rc::as_ptr));
+    pub fn book(
+        &mut self,
+        event: u32,
+        stack: Option<&Rc<Stack>>,
+        cpu: u16,
+        start: NodeTime,
+        ns: u64,
+    ) {
+        let address = stack.map(Rc::as_ptr);
         let is_it =
             |it: &&mut Entry| it.event == event && it.stack.as_ref().map(Rc::as_ptr) == address;
         match self.0.iter_mut().find(is_it) {
             Some(entry) => entry.ns += ns,
-            None if ns > 0 => {
-                self.0.push(Entry { event, stack: stack.cloned(), cpu, start: span.start, ns })
-            }
+            None if ns > 0 => self.0.push(Entry { event, stack: stack.cloned(), cpu, start, ns }),
             None => {}
         }
     }

@@ -10,9 +10,11 @@ use std::time::Duration;
 
 use fleetprof_shared::batch::{Account, Batch, Loss, Pid, Tid};
 use fleetprof_shared::time::NodeTime;
+use fleetprof_shared::timeline::Gate;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::collect::WaitPlan;
+use crate::machine::present_cpus;
 use crate::perf::{Change, Marker, Record, Turn};
 use crate::stacks::StackBuilder;
 use concurrency::Concurrency;
@@ -42,18 +44,19 @@ pub struct Activity {
     /// It never goes back, though a marker may come late.
     now: NodeTime,
     slice_ends: NodeTime,
-    is_in_window: bool,
+    gate: Gate,
 }
 
 impl Activity {
     pub fn new(waits: Option<WaitPlan>, stack_bytes: u32, follows_concurrency: bool) -> Self {
+        let cpus = || present_cpus().map_or(usize::MAX, |all| all.len());
         Self {
             threads: FxHashMap::default(),
             waits: waits.map(|plan| Waits::new(plan, stack_bytes)),
-            concurrency: follows_concurrency.then(Concurrency::default),
+            concurrency: follows_concurrency.then(|| Concurrency::new(cpus())),
             now: NodeTime::default(),
             slice_ends: NodeTime::default(),
-            is_in_window: false,
+            gate: Gate::Off,
         }
     }
 
@@ -71,7 +74,10 @@ impl Activity {
                 stacks.apply(record, 0);
                 self.survey(upcoming, stacks, true);
             }
-            Change::Marked(edge) => self.cross(edge == Marker::WindowOpened, stacks),
+            Change::Marked(Marker::Crossed(gate)) => {
+                self.cross(gate, stacks);
+                stacks.apply(record, 0);
+            }
             Change::Forked { .. } => {
                 // The number may be that of a thread whose exit was lost.
                 self.forget(tid, stacks);
@@ -99,7 +105,7 @@ impl Activity {
     pub fn advance_to(&mut self, time: NodeTime, stacks: &mut StackBuilder) {
         self.now = self.now.max(time);
         if self.now >= self.slice_ends
-            && let Some(waits) = self.waits.as_mut().filter(|_| self.is_in_window)
+            && let Some(waits) = self.waits.as_mut().filter(|_| self.gate != Gate::Off)
         {
             self.slice_ends = self.now + SLICE;
             waits.end_slice(waiters(&mut self.threads), self.now, stacks);
@@ -127,7 +133,8 @@ impl Activity {
     fn learn(&mut self, pid: Pid, tid: Tid, state: State, stacks: &mut StackBuilder) {
         let Some(is_kernel_thread) = stacks.follows(pid, tid, self.now) else { return };
         let mut waiter = (!is_kernel_thread).then(|| Waiter::new(pid, tid));
-        waiter.iter_mut().for_each(|waiter| waiter.correct(state, self.now));
+        let now = stacks.programs.moment(pid, self.now);
+        waiter.iter_mut().for_each(|waiter| waiter.correct(state, now));
         let is_running = state == State::Running;
         self.concurrency.iter_mut().for_each(|it| it.add_thread(pid, is_running, self.now));
         self.threads.insert(tid, Thread { pid, is_running, waiter });
@@ -172,17 +179,22 @@ impl Activity {
             if std::mem::replace(&mut thread.is_running, is_running) != is_running {
                 self.concurrency.iter_mut().for_each(|it| it.switch(pid, is_running, self.now));
             }
-            thread.waiter.iter_mut().for_each(|waiter| waiter.correct(state, self.now));
+            let now = stacks.programs.moment(pid, self.now);
+            thread.waiter.iter_mut().for_each(|waiter| waiter.correct(state, now));
         }
         gone.into_iter().for_each(|tid| self.forget(tid, stacks));
     }
 
-    fn cross(&mut self, opens: bool, stacks: &mut StackBuilder) {
-        self.is_in_window = opens;
+    fn cross(&mut self, gate: Gate, stacks: &mut StackBuilder) {
+        let (was_open, opens) =
+            (std::mem::replace(&mut self.gate, gate) == Gate::On, gate == Gate::On);
         self.waits
             .iter_mut()
-            .for_each(|it| it.cross(opens, waiters(&mut self.threads), self.now, stacks));
-        self.concurrency.iter_mut().for_each(|it| it.cross(opens, self.now, stacks));
+            .for_each(|it| it.cross(gate, waiters(&mut self.threads), self.now, stacks));
+        self.concurrency
+            .iter_mut()
+            .filter(|_| opens != was_open)
+            .for_each(|it| it.cross(opens, self.now, stacks));
     }
 
     /// Call before the batch is taken from `stacks`, so that it has what is still going on.

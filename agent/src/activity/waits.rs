@@ -11,11 +11,13 @@ use std::time::Duration;
 use fleetprof_shared::batch::{Pid, Tid};
 use fleetprof_shared::clock::node_now;
 use fleetprof_shared::time::{NodeTime, Span};
+use fleetprof_shared::timeline::Gate;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::ledger::{Entry, Ledger};
 use super::{State, glimpse};
 use crate::collect::WaitPlan;
+use crate::markers::Moment;
 use crate::perf::Turn;
 use crate::stacks::{Root, Stack, StackBuilder};
 
@@ -44,7 +46,7 @@ enum Evidence {
 
 struct Wait {
     began: NodeTime,
-    booked_until: NodeTime,
+    booked_until: Moment,
     is_blocked: bool,
     evidence: Evidence,
 }
@@ -82,7 +84,7 @@ impl Waiter {
     }
 
     /// A wait whose end was not seen has no known length, and is dropped.
-    pub(super) fn correct(&mut self, state: State, now: NodeTime) {
+    pub(super) fn correct(&mut self, state: State, now: Moment) {
         match (&self.wait, state) {
             (_, State::Running) => self.wait = None,
             (Some(wait), State::Blocked) if wait.is_blocked => {}
@@ -90,15 +92,15 @@ impl Waiter {
         }
     }
 
-    fn begin(&mut self, now: NodeTime, is_blocked: bool, evidence: Evidence) {
-        self.wait = Some(Wait { began: now, booked_until: now, is_blocked, evidence });
+    fn begin(&mut self, now: Moment, is_blocked: bool, evidence: Evidence) {
+        self.wait = Some(Wait { began: now.time, booked_until: now, is_blocked, evidence });
     }
 }
 
 pub struct Waits {
     plan: WaitPlan,
     stack_bytes: u32,
-    is_in_window: bool,
+    gate: Gate,
     /// So that equal stacks are one, and compare by address.
     stacks: FxHashSet<Rc<Stack>>,
     stand_ins: FxHashMap<(Pid, Option<Root>, Class), Rc<Stack>>,
@@ -110,7 +112,7 @@ impl Waits {
         Self {
             plan,
             stack_bytes,
-            is_in_window: false,
+            gate: Gate::Off,
             stacks: FxHashSet::default(),
             stand_ins: FxHashMap::default(),
             thinned: 0,
@@ -124,8 +126,9 @@ impl Waits {
         now: NodeTime,
         stacks: &mut StackBuilder,
     ) {
+        let moment = stacks.programs.moment(waiter.pid, now);
         match turn {
-            Turn::Stack(sample) if self.is_in_window => {
+            Turn::Stack(sample) if self.may_count(waiter, stacks) => {
                 waiter.next_stack =
                     Some(self.share(stacks.stack_of(waiter.pid, waiter.tid, &sample, &[])));
             }
@@ -142,18 +145,22 @@ impl Waits {
                     if self.plan.has_stacks { Evidence::Missed } else { Evidence::Settled(None) };
                 let evidence = waiter.next_stack.take().map_or(missed, Evidence::Own);
                 waiter.cpu = cpu;
-                waiter.begin(now, !is_preempted, evidence);
+                waiter.begin(moment, !is_preempted, evidence);
             }
             Turn::Woken if waiter.wait.as_ref().is_some_and(|wait| wait.is_blocked) => {
-                self.book(waiter, now);
+                self.book(waiter, moment);
                 waiter.wait.iter_mut().for_each(|wait| wait.is_blocked = false);
             }
             Turn::Woken => {}
             Turn::In { cpu } => {
-                self.book(waiter, now);
+                self.book(waiter, moment);
                 (waiter.cpu, waiter.wait, waiter.next_stack) = (cpu, None, None);
             }
         }
+    }
+
+    fn may_count(&self, waiter: &Waiter, stacks: &StackBuilder) -> bool {
+        self.gate == Gate::On || (self.gate == Gate::Standby && stacks.programs.has(waiter.pid))
     }
 
     fn share(&mut self, stack: Stack) -> Rc<Stack> {
@@ -164,9 +171,13 @@ impl Waits {
         })
     }
 
-    /// Settles the wait's stack, and books its time so far.
-    fn book(&mut self, waiter: &mut Waiter, now: NodeTime) {
-        let Some(wait) = waiter.wait.as_mut().filter(|_| self.is_in_window) else { return };
+    /// Settles the wait's stack, and books its time so far, less any for which its process was paused.
+    fn book(&mut self, waiter: &mut Waiter, moment: Moment) {
+        let Some(wait) = waiter.wait.as_mut() else { return };
+        let (now, ns) = (moment.time, moment.wanted_ns_since(wait.booked_until, self.gate));
+        if ns == 0 && self.gate != Gate::On {
+            return;
+        }
         let length = now.since(wait.began);
         let class = (!wait.is_blocked, (length.as_micros() | 1).ilog2() / 2);
         let glimpse = waiter.glimpse.take_if(|(span, _)| span.end <= now);
@@ -197,13 +208,14 @@ impl Waits {
             }
         };
         let event = if wait.is_blocked { self.plan.off_cpu } else { self.plan.run_queue };
-        waiter.ledger.book(event, stack.as_ref(), waiter.cpu, Span::new(wait.booked_until, now));
-        (wait.booked_until, wait.evidence) = (now, Evidence::Settled(stack));
+        waiter.ledger.book(event, stack.as_ref(), waiter.cpu, wait.booked_until.time, ns);
+        (wait.booked_until, wait.evidence) = (moment, Evidence::Settled(stack));
     }
 
     pub fn write(&self, waiter: &mut Waiter, stacks: &mut StackBuilder) {
         for Entry { event, stack, cpu, start, ns } in waiter.ledger.0.drain(..) {
-            stacks.add_wait((waiter.pid, waiter.tid, cpu), event, stack.as_deref(), start, ns);
+            let (thread, is_resumed) = ((waiter.pid, waiter.tid, cpu), self.gate == Gate::Standby);
+            stacks.add_wait(thread, event, stack.as_deref(), (start, ns), is_resumed);
         }
     }
 
@@ -248,7 +260,7 @@ impl Waits {
             if !awaits_glimpse
                 && waiter.wait.as_ref().is_some_and(|wait| now.since(wait.began) >= WRITE_AFTER)
             {
-                self.book(waiter, now);
+                self.book(waiter, stacks.programs.moment(waiter.pid, now));
             }
             self.write(waiter, stacks);
         }
@@ -261,18 +273,19 @@ impl Waits {
     /// where the margin before the window happens to have one, so that all nodes agree.
     pub fn cross<'a>(
         &mut self,
-        opens: bool,
+        gate: Gate,
         waiters: impl Iterator<Item = &'a mut Waiter>,
         now: NodeTime,
         stacks: &mut StackBuilder,
     ) {
         for waiter in waiters {
+            let now = stacks.programs.moment(waiter.pid, now);
             self.book(waiter, now);
             self.write(waiter, stacks);
             if let Some(is_blocked) = waiter.wait.as_ref().map(|wait| wait.is_blocked) {
                 waiter.begin(now, is_blocked, Evidence::Settled(None));
             }
         }
-        self.is_in_window = opens;
+        self.gate = gate;
     }
 }

@@ -1,37 +1,76 @@
 //! The connection to the coordinator. The agent dials out, and opens no port.
 
 mod requests;
+mod visit;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use fleetprof_shared::digest::random_bytes;
 use fleetprof_shared::messages::{AgentHello, Nudge};
-use fleetprof_shared::names::RecordingId;
+use fleetprof_shared::names::{Labels, RecordingId};
 use fleetprof_shared::net::{DialError, Dialled, Identity, dial, send};
 use fleetprof_shared::ticket::{Role, Ticket};
 use quinn::{Connection, ConnectionError};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, sleep};
 
-use crate::StopSignals;
-use crate::session::Sessions;
+use crate::events::{Tracefs, Uprobes};
+use crate::session::{Session, Sessions, Settings};
+use crate::{StopSignals, machine};
 
 /// How long a stopping agent stays for its last batches to be pulled. The rest keep in the spool.
 const HAND_OVER: Duration = Duration::from_secs(3);
 
+/// Runs an agent's networking, which has one thread.
+pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(work);
+    runtime.shutdown_background();
+    outcome
+}
+
 pub struct Link {
-    pub ticket: Ticket,
-    pub ticket_path: PathBuf,
-    pub identity: Identity,
+    ticket: Ticket,
+    /// Read again before each dial.
+    pub ticket_path: Option<PathBuf>,
+    identity: Identity,
     pub hello: AgentHello,
     pub sessions: Arc<Sessions>,
-    pub nudges: UnboundedReceiver<RecordingId>,
+    nudges: UnboundedReceiver<RecordingId>,
 }
 
 impl Link {
+    /// Picks up the spools under `state`.
+    pub fn new(
+        ticket: Ticket,
+        identity: Identity,
+        state: &Path,
+        settings: Settings,
+    ) -> Result<Self> {
+        if let Ok(tracefs) = Tracefs::open() {
+            Uprobes::sweep(&tracefs);
+        }
+        let hello = AgentHello {
+            name: settings.node.clone(),
+            labels: Labels::new(),
+            allows_launch: settings.allow_launch,
+            facts: machine::facts(),
+            holds: Vec::new(),
+        };
+        let (sessions, nudges) = Sessions::open(state.join("spool"), settings)?;
+        Ok(Self {
+            ticket,
+            ticket_path: None,
+            identity,
+            hello,
+            sessions: Arc::new(sessions),
+            nudges,
+        })
+    }
+
     pub async fn run(mut self, embedded: bool) -> Result<()> {
         let mut signals = StopSignals::install()?;
         let sessions = self.sessions.clone();
@@ -41,7 +80,7 @@ impl Link {
                 return std::future::pending().await;
             }
             signals.next().await;
-            wind_up(&sessions).await;
+            wind_up(&sessions, HAND_OVER).await;
         };
         let mut current = None;
         let outcome = tokio::select! {
@@ -58,8 +97,7 @@ impl Link {
     async fn stay_connected(&mut self, current: &mut Option<Dialled>) -> anyhow::Error {
         let (mut has_joined, mut has_complained) = (false, false);
         loop {
-            let hello = AgentHello { holds: self.sessions.ids(), ..self.hello.clone() };
-            match dial(&self.ticket, &self.identity, Some(hello)).await {
+            match self.dial().await {
                 Ok(dialled) => {
                     let connection = current.insert(dialled).connection.clone();
                     tracing::info!(
@@ -80,12 +118,18 @@ impl Link {
                 }
                 Err(_) => {}
             }
-            // Scattered, so that a whole fleet does not knock at the same instant.
-            sleep(Duration::from_millis(200 + 3 * u64::from(random_bytes::<1>()[0]))).await;
-            if let Ok(ticket) = Ticket::read(&self.ticket_path, Role::Agent) {
+            rest().await;
+            if let Some(Ok(ticket)) =
+                self.ticket_path.as_ref().map(|it| Ticket::read(it, Role::Agent))
+            {
                 self.ticket = ticket;
             }
         }
+    }
+
+    async fn dial(&self) -> Result<Dialled, DialError> {
+        let hello = AgentHello { holds: self.sessions.ids(), ..self.hello.clone() };
+        dial(&self.ticket, &self.identity, Some(hello)).await
     }
 
     async fn serve(&mut self, connection: &Connection) -> ConnectionError {
@@ -101,6 +145,11 @@ impl Link {
     }
 }
 
+/// Scattered, so that a whole fleet does not knock at the same instant.
+async fn rest() {
+    sleep(Duration::from_millis(200 + 3 * u64::from(random_bytes::<1>()[0]))).await;
+}
+
 /// A lost nudge only delays a pull.
 async fn nudge(connection: Connection, id: RecordingId) -> Result<()> {
     send(&mut connection.open_uni().await?, &Nudge(id)).await
@@ -108,13 +157,16 @@ async fn nudge(connection: Connection, id: RecordingId) -> Result<()> {
 
 /// Seals what has been sampled. Launched commands are left running. One that is still held just
 /// goes with this process, so that the next agent can be armed for it afresh.
-async fn wind_up(sessions: &Sessions) {
+async fn wind_up(sessions: &Sessions, patience: Duration) {
     let begun: Vec<_> = sessions.all().into_iter().filter(|session| session.has_begun()).collect();
     begun.iter().for_each(|session| session.halt("its agent was stopped"));
-    let deadline = Instant::now() + HAND_OVER;
-    while Instant::now() < deadline
-        && !begun.iter().all(|session| session.has_handed_over_everything())
-    {
+    let is_done_with = |it: &Arc<Session>| it.is_released() || it.has_only_its_command_left();
+    wait_until(patience, || begun.iter().all(is_done_with)).await;
+}
+
+async fn wait_until(patience: Duration, holds: impl Fn() -> bool) {
+    let deadline = Instant::now() + patience;
+    while Instant::now() < deadline && !holds() {
         sleep(Duration::from_millis(20)).await;
     }
 }

@@ -48,6 +48,9 @@ async fn respond(
         AgentRequest::Pull(id, pull) => {
             answer(out, off_thread(move || Ok(sessions.get(&id)?.pull(pull))).await).await
         }
+        AgentRequest::Peek(id, peek) => {
+            answer(out, off_thread(move || sessions.get(&id)?.peek(peek)).await).await
+        }
         AgentRequest::Processes(id) => {
             answer(out, sessions.get(&id).map(|session| session.processes()).map_err(Problem::from))
                 .await

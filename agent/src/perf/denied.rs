@@ -46,7 +46,7 @@ impl Privilege {
                 format!("{}; {sysctl}, or run as root or with CAP_PERFMON", is(level))
             }
             _ => "a seccomp filter or security module blocks perf_event_open; in a container add \
-                  CAP_PERFMON (`docker run --cap-add PERFMON`)"
+                  CAP_PERFMON (`docker run --cap-add PERFMON`, or SYS_ADMIN on Docker 20.10)"
                 .into(),
         }
     }
@@ -68,7 +68,8 @@ fn explain_at(error: &io::Error, paranoid: Option<i64>) -> Problem {
         (_, Some(level)) if is_denial(error) => format!(
             "perf events are denied although kernel.perf_event_paranoid is {level}, so a seccomp \
              filter or security module blocks perf_event_open; in a container add CAP_PERFMON \
-             (`docker run --cap-add PERFMON`), and under systemd allow it in SystemCallFilter"
+             (`docker run --cap-add PERFMON`, or SYS_ADMIN on Docker 20.10), and under systemd \
+             allow it in SystemCallFilter"
         ),
         (Some(libc::EMFILE | libc::ENFILE), _) => {
             "cannot open perf events for each CPU: too many open files; raise `ulimit -n`".into()

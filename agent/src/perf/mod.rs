@@ -21,7 +21,7 @@ pub use records::{Change, FileIdentity, Mapping, Marker, Record, StackSample, Tu
 pub use registers::{Register, Registers};
 pub use ring_size::Demand;
 pub use rings::Rings;
-pub use sources::{Backing, Setting, Sources};
+pub use sources::{Backing, Counts, Setting, Sources};
 
 #[expect(unsafe_code)]
 fn descriptor(event: &perf_event::Counter) -> BorrowedFd<'_> {

@@ -4,9 +4,10 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
-use fleetprof_shared::batch::{FileOffset, Pid, Tid};
+use fleetprof_shared::batch::{FileOffset, Pid, Rank, Tid};
 use fleetprof_shared::plan::StackMode;
 use fleetprof_shared::time::NodeTime;
+use fleetprof_shared::timeline::Gate;
 
 use super::registers::{KERNEL_ORDER, Registers};
 use super::{Layout, Purpose};
@@ -83,8 +84,12 @@ pub enum Marker {
     Lacking,
     /// A CPU had no events until now, so any process may have changed there unseen.
     Reopened,
-    WindowOpened,
-    WindowClosed,
+    /// An edge of the timeline.
+    Crossed(Gate),
+    /// Whether the events are from here on enabled for standby alone.
+    ForResumedOnly(bool),
+    /// A `fleetprof exec` is about to become its program.
+    Arrived(Pid, Option<Rank>),
 }
 
 impl Record {

@@ -41,10 +41,15 @@ impl Setting {
     }
 }
 
+/// By the place of the event.
+pub type Counts = BTreeMap<usize, Count>;
+
 /// What the kernel has counted since the events were opened.
 #[derive(Clone, Debug, Default)]
 pub struct Totals {
-    pub counts: BTreeMap<usize, Count>,
+    pub counts: Counts,
+    /// The same, by the rank of the process that the events were opened on.
+    pub by_rank: BTreeMap<Option<u32>, Counts>,
     /// By CPU and ring.
     pub lost: BTreeMap<(u16, Channel), u64>,
 }
@@ -63,6 +68,14 @@ struct Source {
     group: usize,
     cpu: Option<u16>,
     events: Vec<Counter>,
+    owner: Owner,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Owner {
+    rank: Option<u32>,
+    /// Tells apart the events of several cgroups on one CPU.
+    set: u32,
 }
 
 pub struct Sources {
@@ -131,43 +144,49 @@ impl Sources {
     }
 
     /// For a thread or a command.
-    pub fn add(&mut self, subject: Subject<'_>) -> io::Result<()> {
+    pub fn add(&mut self, subject: Subject<'_>, rank: Option<u32>) -> io::Result<()> {
         let run = if let Subject::Command(_, run) = subject { run } else { 0 };
         let mut placements = self.placements();
         placements.retain(|(group, _)| self.groups[*group].run == run);
-        self.add_all(subject, placements)
+        self.add_all(subject, placements, Owner { rank, set: 0 })
     }
 
     /// For a target on threads: what is on CPUs all the same.
     pub fn add_node_wide(&mut self, cpus: &[u16]) -> io::Result<()> {
         let found = self.groups.iter().position(|group| group.duty == Duty::AllWakeups);
         let on_each = |group| cpus.iter().map(|cpu| (group, Some(*cpu))).collect();
-        found.map_or(Ok(()), |group| self.add_all(Subject::Machine, on_each(group)))
+        found.map_or(Ok(()), |group| {
+            self.add_all(Subject::Machine, on_each(group), Owner::default())
+        })
     }
 
     /// For a cgroup or the machine.
-    pub fn add_on(&mut self, subject: Subject<'_>, cpu: u16) -> io::Result<()> {
+    pub fn add_on(&mut self, subject: Subject<'_>, set: u32, cpu: u16) -> io::Result<()> {
         let here = self.groups.iter().enumerate().filter(|(_, group)| group.is_on(cpu));
-        self.add_all(subject, here.map(|(group, _)| (group, Some(cpu))).collect())
+        let placements = here.map(|(group, _)| (group, Some(cpu))).collect();
+        self.add_all(subject, placements, Owner { rank: None, set })
     }
 
     fn add_all(
         &mut self,
         subject: Subject<'_>,
         placements: Vec<(usize, Option<u16>)>,
+        owner: Owner,
     ) -> io::Result<()> {
-        let each = placements.into_iter().map(|(group, cpu)| self.open_source(subject, group, cpu));
-        let sources = each.collect::<io::Result<_>>()?;
+        let open = |(group, cpu)| {
+            Ok(Source { group, cpu, events: self.open_events(subject, group, cpu)?, owner })
+        };
+        let sources = placements.into_iter().map(open).collect::<io::Result<_>>()?;
         self.open.push(sources);
         Ok(())
     }
 
-    fn open_source(
+    fn open_events(
         &self,
         subject: Subject<'_>,
         index: usize,
         cpu: Option<u16>,
-    ) -> io::Result<Source> {
+    ) -> io::Result<Vec<Counter>> {
         let group = &self.groups[index];
         // So that a count is of the command alone, and not of our own last steps before it.
         let awaits_exec = matches!(subject, Subject::Command(..)) && group.duty.channel().is_none();
@@ -198,7 +217,7 @@ impl Sources {
         if self.setting.enables(group.duty).unwrap_or(!awaits_exec) {
             events[0].enable()?;
         }
-        Ok(Source { group: index, cpu, events })
+        Ok(events)
     }
 
     /// It repeats the last change too, for whatever a fork hid from that.
@@ -216,8 +235,13 @@ impl Sources {
         Ok(())
     }
 
-    pub fn close_on(&mut self, cpu: u16) {
-        self.close_where(|first| first.cpu == Some(cpu));
+    pub fn close_on(&mut self, set: u32, cpu: u16) {
+        self.close_where(|first| (first.owner.set, first.cpu) == (set, Some(cpu)));
+    }
+
+    /// Whether any thread's events are still open.
+    pub fn follows_threads(&self) -> bool {
+        self.open.iter().flatten().any(|source| self.groups[source.group].duty != Duty::AllWakeups)
     }
 
     /// Closes the events of threads that have exited, once all that inherited them have too.
@@ -266,11 +290,15 @@ impl Source {
             if let Some(slot) = member.slot {
                 let [enabled_ns, running_ns] = [read.time_enabled(), read.time_running()]
                     .map(|time| time.unwrap_or_default().as_nanos() as u64);
-                totals.counts.entry(slot).or_default().add(Count {
-                    value: read.count(),
-                    enabled_ns,
-                    running_ns,
-                });
+                let count = Count { value: read.count(), enabled_ns, running_ns };
+                totals.counts.entry(slot).or_default().add(count);
+                totals
+                    .by_rank
+                    .entry(self.owner.rank)
+                    .or_default()
+                    .entry(slot)
+                    .or_default()
+                    .add(count);
             }
             if let Some(key) = self.cpu.zip(group.duty.channel()) {
                 *totals.lost.entry(key).or_default() += read.lost().unwrap_or(0);

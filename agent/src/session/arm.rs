@@ -1,9 +1,10 @@
 //! Arming: everything that can fail is done here, before the start is fixed.
 
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use fleetprof_shared::batch::Tid;
 use fleetprof_shared::clock::{boot_id, node_now};
 use fleetprof_shared::collection::{Collector, absences};
@@ -19,12 +20,15 @@ use super::drain::{Drain, Instruments};
 use super::gearbox::Gearbox;
 use super::launcher::Launcher;
 use super::pipeline::Pipeline;
+use super::ranks::Doorman;
 use super::readings::Readings;
 use super::rounds::queue;
 use super::{Session, command, watch};
 use crate::activity::Activity;
 use crate::collect::{Binaries, Measures, Reach};
+use crate::job::Door;
 use crate::machine::{online_cpus, present_cpus};
+use crate::markers::{Invitation, Taps};
 use crate::perf::{Rings, Sources, Subject, explain};
 use crate::spool::{Begun, Spool};
 use crate::stacks::{Children, Origin, Scope};
@@ -35,16 +39,28 @@ pub struct Settings {
     pub node: NodeName,
     pub incarnation: u32,
     pub allow_launch: bool,
-    pub embedded: bool,
+    pub tenure: Tenure,
     pub share_terminal: bool,
     pub siblings: usize,
     pub file_limit: Rlimit,
+}
+
+/// How an agent came to be here.
+pub enum Tenure {
+    Standing,
+    /// Started by `record` on its own machine.
+    Embedded,
+    /// Started by `record` on another, where it leaves nothing outside this folder.
+    Posted(PathBuf),
+    /// Started by a rank of a job.
+    Job(Arc<Door>),
 }
 
 enum Prepared {
     /// One for each run.
     Held(Vec<HeldCommand>),
     Sought(Box<dyn Finder>),
+    Awaited(Doorman),
 }
 
 impl Session {
@@ -58,10 +74,24 @@ impl Session {
         let (collection, sampling) = (&assignment.collection, assignment.sampling);
         let reach = match assignment.target {
             Target::Attach(Attach::SystemWide) => Reach::Machine,
-            Target::Attach(Attach::Cgroup(_) | Attach::Container(_)) => Reach::Cgroup,
+            Target::Attach(Attach::Cgroup(_) | Attach::Container(_) | Attach::Pod(_)) => {
+                Reach::Cgroup
+            }
             _ => Reach::Threads,
         };
-        let (mut target, mut measures) = prepare(&id, assignment, settings, &spool, reach)?;
+        let library_folder = match &settings.tenure {
+            Tenure::Posted(folder) => Some(folder.as_path()),
+            _ => None,
+        };
+        let is_invited = assignment.target.has_command() && !sampling.no_markers;
+        let invited = is_invited.then(|| Invitation::new(library_folder));
+        let (invitation, refusal) = match invited.transpose() {
+            Ok(invitation) => (invitation, None),
+            Err(error) => (None, Some(format!("calls to ITT are ignored: {error:#}"))),
+        };
+        let (mut target, mut measures) =
+            prepare(&id, assignment, settings, &spool, reach, invitation.as_ref())?;
+        measures.warnings.extend(refusal);
         let mut armed = Armed {
             boot_id: boot_id(),
             kernel_visible: measures.sees_kernel,
@@ -99,8 +129,12 @@ impl Session {
         let origin = target.open_events(&sources, reach, &mut findings, &mut armed)?;
         lock(&sources).backing.trials.clear();
         spool.stage_begun(&Begun { armed: armed.clone(), command: CommandState::Running })?;
-        let session = Arc::new(Self::new(id, armed, spool, nudges)?);
+        let keep_last = assignment.keep_last;
+        let session = Arc::new(Self { keep_last, ..Self::new(id, armed, spool, nudges)? });
         session.state().progress.unmatched = session.armed.unmatched.clone();
+        let to_wake = Arc::downgrade(&session);
+        let wake = move || drop(to_wake.upgrade().inspect(|session| session.wake_drain()));
+        let taps = (!sampling.no_markers).then(|| Taps::new(invitation, &findings.found, wake));
         session.take_findings(findings);
         if let Origin::Launched(pid) = origin {
             session.state().launched = Some(pid);
@@ -117,14 +151,26 @@ impl Session {
                 .demand
                 .has_wait_stacks
                 .then(|| Gearbox::new(sampling.frequency_hz, node_now())),
+            taps: taps.transpose()?,
         };
-        let drain =
-            Drain::new(session.clone(), rings, sources.clone(), instruments, rounds_in, go)?;
+        let is_job = assignment.target.is_job();
+        let drain = Drain::new(
+            session.clone(),
+            rings,
+            sources.clone(),
+            instruments,
+            rounds_in,
+            go,
+            is_job,
+        )?;
         let events = measures.events.iter().map(|event| event.name.clone()).collect();
-        let scope = Scope { events, stacks: sampling.stacks, origin, children };
+        let is_made_of_ranks = assignment.target.is_made_of_ranks();
+        let scope = Scope { events, stacks: sampling.stacks, origin, children, is_made_of_ranks };
         let (waits, has_switches) = (measures.waits, measures.demand.has_switches);
-        let (incarnation, concurrency) =
-            (settings.incarnation, collection.has(Collector::Concurrency));
+        let (incarnation, concurrency) = (
+            settings.incarnation.max(assignment.next_incarnation),
+            collection.has(Collector::Concurrency),
+        );
         let named = |name: &str| thread::Builder::new().name(name.to_owned());
         let (for_target, for_pipeline) = (session.clone(), session.clone());
         named("target").spawn(move || match target {
@@ -132,6 +178,7 @@ impl Session {
             Prepared::Sought(finder) => {
                 watch::keep_looking(&for_target, finder, &sources, &wait_for_go)
             }
+            Prepared::Awaited(doorman) => doorman.run(&for_target, &sources, &wait_for_go),
         })?;
         named("pipeline").spawn(move || {
             let activity =
@@ -149,11 +196,13 @@ fn prepare(
     settings: &Settings,
     spool: &Spool,
     reach: Reach,
+    invitation: Option<&Invitation>,
 ) -> Result<(Prepared, Measures)> {
     let Assignment { collection, sampling, .. } = assignment;
     match &assignment.target {
         Target::Launch { command, folder } => {
-            let launcher = Launcher::new(id, assignment, settings, command, folder.as_ref());
+            let launcher =
+                Launcher::new(id, assignment, settings, command, folder.as_ref(), invitation);
             // A command that cannot be run matters more than any event.
             let mut held = vec![launcher.hold(spool, 0)?];
             let binaries =
@@ -163,6 +212,17 @@ fn prepare(
                 held.push(launcher.hold(spool, run)?);
             }
             Ok((Prepared::Held(held), measures))
+        }
+        Target::Job { .. } => {
+            let Tenure::Job(door) = &settings.tenure else {
+                bail!("only an agent that `fleetprof exec` has started can take part in a job");
+            };
+            let binaries =
+                Binaries::OfCommand { command: &door.first_command, folder: ".".as_ref() };
+            let measures = Measures::plan(collection, *sampling, reach, &binaries)?;
+            let variables = invitation.map(Invitation::variables);
+            let doorman = Doorman::new(door.clone(), variables, !sampling.no_follow_children);
+            Ok((Prepared::Awaited(doorman), measures))
         }
         Target::Attach(target) => {
             let finder = finder(target, !sampling.no_follow_children)?;
@@ -185,13 +245,14 @@ impl Prepared {
         match self {
             Self::Held(runs) => {
                 for (held, run) in runs.iter().zip(0..) {
-                    let opened = lock(sources).add(Subject::Command(Tid(held.pid().0), run));
+                    let opened = lock(sources).add(Subject::Command(Tid(held.pid().0), run), None);
                     opened
                         .map_err(|error| explain(&error))
                         .context("cannot open perf events on the command")?;
                 }
                 Ok(Origin::Launched(runs[0].pid()))
             }
+            Self::Awaited(_) => Ok(Origin::Job),
             Self::Sought(finder) => {
                 finder.look(sources, findings)?;
                 findings.warnings.dedup();

@@ -9,15 +9,18 @@ use fleetprof_shared::batch::{Account, Loss};
 use fleetprof_shared::clock::node_now;
 use fleetprof_shared::steering::{ABANDONED_AFTER, Directive, Launch, Steering};
 use fleetprof_shared::threads::lock;
-use fleetprof_shared::time::{NodeTime, Span, push_merged};
+use fleetprof_shared::time::NodeTime;
+use fleetprof_shared::timeline::Gate;
 
 use super::Session;
 use super::counted::CountedTime;
+use super::coverage::Coverage;
 use super::edges::Edges;
 use super::gearbox::{self, Gearbox};
 use super::readings::Readings;
-use super::rounds::{Round, RoundSender};
+use super::rounds::{QUEUE_BYTES, Round, RoundSender};
 use crate::machine::CpuMeter;
+use crate::markers::{Harvest, Taps};
 use crate::perf::{Change, Marker, Record, Rings, Setting, Sources, Turn};
 
 /// The longest sleep.
@@ -36,6 +39,7 @@ pub struct Instruments {
     pub counted: Option<CountedTime>,
     pub readings: Readings,
     pub gearbox: Option<Gearbox>,
+    pub taps: Option<Taps>,
 }
 
 pub struct Drain {
@@ -53,13 +57,14 @@ pub struct Drain {
     rounds: RoundSender,
     /// Tells the target's thread of the start, and of the end by being dropped.
     go: mpsc::Sender<()>,
+    /// A job's ranks are held until the start is heard of, and each counts from its own arrival.
+    is_job: bool,
     has_begun: bool,
     has_fresh_sideband: bool,
     armed_at: NodeTime,
-    /// While sampling: the start of the part that no round has reported yet.
-    covering_since: Option<NodeTime>,
-    /// Spans that have ended, but that no round has reported yet.
-    covered: Vec<Span<NodeTime>>,
+    windows: Coverage,
+    standby: Coverage,
+    reported_until: NodeTime,
     just_switched: bool,
     cpu: CpuMeter,
 }
@@ -72,6 +77,7 @@ impl Drain {
         instruments: Instruments,
         rounds: RoundSender,
         go: mpsc::Sender<()>,
+        is_job: bool,
     ) -> io::Result<Self> {
         // Sampling is on until the timeline is known, so a start needs no lead to be covered.
         let setting = Setting { is_sampling: true, gear: 0 };
@@ -89,11 +95,13 @@ impl Drain {
             setting,
             rounds,
             go,
+            is_job,
             has_begun: false,
             has_fresh_sideband: false,
             armed_at,
-            covering_since: Some(armed_at),
-            covered: Vec::new(),
+            windows: Coverage::from(armed_at),
+            standby: Coverage::default(),
+            reported_until: NodeTime::default(),
             just_switched: false,
             cpu: CpuMeter::default(),
         })
@@ -103,12 +111,12 @@ impl Drain {
         if let Err(error) = self.follow_timeline() {
             self.session.report_trouble(format!("its perf events failed: {error}"));
         }
-        self.instruments.readings.follow(&self.sources, false, self.edges.is_open);
-        self.markers
-            .extend(self.edges.is_open.then(|| Record::marker(node_now(), Marker::WindowClosed)));
-        let _ = self.switch(false);
+        self.instruments.readings.follow(&self.sources, false, self.edges.gate == Gate::On);
+        self.markers.push(Record::marker(node_now(), Marker::Crossed(Gate::Off)));
+        let _ = self.switch(false, false);
         self.instruments.readings.read_shares(&self.sources);
         self.send_round(true);
+        self.instruments.taps = None;
         // Before the node counts as drained, since its agent may then be ended.
         lock(&self.sources).close();
     }
@@ -122,10 +130,19 @@ impl Drain {
             let now = node_now();
             let directive = self.directive(now, halted, steering.as_deref());
             let next_edge = steering.and_then(|steering| self.cross_edges(now, &steering));
-            self.switch(directive.sample)?;
+            let taps = self.instruments.taps.as_mut();
+            let has_programs = taps.is_some_and(|taps| {
+                taps.take_answers();
+                taps.has_met_any
+            });
+            self.switch(directive.sample, directive.standby && has_programs)?;
+            self.instruments.taps.iter().for_each(Taps::greet);
             if directive.launch != Launch::NotYet && !self.has_begun {
-                if directive.launch == Launch::Late {
-                    self.covering_since = self.covering_since.map(|since| since.max(now));
+                for coverage in [&mut self.windows, &mut self.standby] {
+                    coverage.forget_ended();
+                    if directive.launch == Launch::Late && !self.is_job {
+                        coverage.since = coverage.since.map(|since| since.max(now));
+                    }
                 }
                 self.has_begun = true;
                 self.instruments
@@ -144,8 +161,9 @@ impl Drain {
                 0 => ROUND,
                 _ => gearbox::PERIOD,
             };
-            let wake_at =
-                now + next_edge.into_iter().fold(directive.valid_for.min(round), Duration::min);
+            let limits = [next_edge, self.instruments.taps.as_ref().and_then(Taps::rest)];
+            let wake_at = now
+                + limits.into_iter().flatten().fold(directive.valid_for.min(round), Duration::min);
             let patience =
                 wake_at.min(self.instruments.readings.due.unwrap_or(wake_at)).since(node_now());
             self.rings.wait(self.session.wake.as_fd(), patience, !self.has_fresh_sideband)?;
@@ -155,15 +173,22 @@ impl Drain {
 
     /// Returns the time until the next.
     fn cross_edges(&mut self, now: NodeTime, steering: &Steering) -> Option<Duration> {
-        let crossed = self.edges.until(now, steering);
-        self.instruments.readings.follow(&self.sources, self.edges.is_open, !crossed.is_empty());
-        self.markers.extend(crossed.into_iter().map(|(at, marker)| Record::marker(at, marker)));
+        let (was_on, crossed) = (self.edges.gate == Gate::On, self.edges.until(now, steering));
+        let is_window_edge = crossed.iter().any(|(_, gate)| was_on || *gate == Gate::On);
+        self.instruments.readings.follow(
+            &self.sources,
+            self.edges.gate == Gate::On,
+            is_window_edge,
+        );
+        let marker = |(at, gate)| Record::marker(at, Marker::Crossed(gate));
+        self.markers.extend(crossed.into_iter().map(marker));
         self.edges.next_in(steering)
     }
 
     fn directive(&self, now: NodeTime, halted: bool, steering: Option<&Steering>) -> Directive {
         let idle = |finished: bool| Directive {
             sample: !finished,
+            standby: !finished,
             launch: Launch::NotYet,
             finished,
             valid_for: ROUND,
@@ -182,25 +207,29 @@ impl Drain {
         directive
     }
 
-    fn switch(&mut self, on: bool) -> io::Result<()> {
-        let changes = on != self.covering_since.is_some();
-        if changes && let Some(since) = self.covering_since.take() {
-            // Until the start there is nothing to have covered.
-            if self.has_begun {
-                self.covered.push(Span::new(since, node_now()));
-            }
+    /// `on` is for the sake of a window.
+    fn switch(&mut self, on: bool, for_standby: bool) -> io::Result<()> {
+        let changes = on != self.windows.is_on();
+        let was_for_standby_alone = self.standby.is_on() && !self.windows.is_on();
+        let ending = [(&mut self.windows, on), (&mut self.standby, for_standby)];
+        ending.into_iter().filter(|(_, stays)| !stays).for_each(|(it, _)| it.end(node_now()));
+        if was_for_standby_alone != (for_standby && !on) {
+            let marker = Marker::ForResumedOnly(!was_for_standby_alone);
+            self.markers.push(Record::marker(node_now(), marker));
         }
         // A fork that races with the ioctl can keep the old state, so each is given twice.
         let gear = self.instruments.gearbox.as_ref().map_or(0, |gearbox| gearbox.gear);
-        let before = std::mem::replace(&mut self.setting, Setting { is_sampling: on, gear });
+        let before =
+            std::mem::replace(&mut self.setting, Setting { is_sampling: on || for_standby, gear });
         if std::mem::replace(&mut self.just_switched, before != self.setting) || self.just_switched
         {
             let began = node_now();
             lock(&self.sources).set(self.setting)?;
             self.instruments.gearbox.iter_mut().for_each(|it| it.note_shift(began, node_now()));
         }
-        if changes && on {
-            self.covering_since = Some(node_now());
+        self.windows.since = self.windows.since.or_else(|| on.then(node_now));
+        self.standby.since = self.standby.since.or_else(|| for_standby.then(node_now));
+        if self.setting.is_sampling && !before.is_sampling {
             self.markers.push(Record::marker(node_now(), Marker::Unsure));
         }
         match self.instruments.counted.as_mut().filter(|_| self.has_begun) {
@@ -213,15 +242,7 @@ impl Drain {
 
     fn send_round(&mut self, is_last: bool) {
         let until = if is_last { node_now() } else { node_now() - IN_FLIGHT };
-        let mut account =
-            Account { until, covered: std::mem::take(&mut self.covered), ..Account::default() };
-        if self.has_begun
-            && let Some(since) = &mut self.covering_since
-        {
-            push_merged(&mut account.covered, Span::new(*since, until));
-            *since = until.max(*since);
-        }
-
+        let mut account = Account { until, ..Account::default() };
         account
             .counted_cpu
             .extend(self.instruments.counted.iter_mut().flat_map(|time| time.readings.drain(..)));
@@ -235,6 +256,12 @@ impl Drain {
         let mut round = Round { found, account, ..Round::default() };
         round.readings.append(&mut self.instruments.readings.taken);
         self.empty_rings(&mut round);
+        self.empty_arenas(&mut round, is_last);
+        self.reported_until = round.account.until;
+        if self.has_begun {
+            round.account.covered = self.windows.take_until(self.reported_until);
+            round.standby = self.standby.take_until(self.reported_until);
+        }
         if is_last {
             self.rings.final_losses(&lock(&self.sources).totals(|_| true), &mut round.account);
         }
@@ -244,9 +271,25 @@ impl Drain {
         }
     }
 
+    fn empty_arenas(&mut self, round: &mut Round, is_last: bool) {
+        let instrumented = std::mem::take(&mut self.session.state().instrumented);
+        let Some(taps) = &mut self.instruments.taps else { return };
+        taps.look_for(&round.records, round.found.iter().copied().chain(instrumented));
+        if is_last {
+            taps.wait_for_answers();
+        } else if let Some(since) = taps.awaited_since() {
+            round.account.until = round.account.until.min(since.max(self.reported_until));
+        }
+        // Half of the queue is left for the samples that the calls are about.
+        let Harvest { news, bytes } =
+            taps.empty(self.rounds.room().saturating_sub(QUEUE_BYTES / 2));
+        (round.news, round.bytes) = (news, round.bytes + bytes);
+        round.account.warnings.append(&mut taps.warnings);
+    }
+
     fn empty_rings(
         &mut self,
-        Round { records, account, bytes, lacks_sideband, throttled, .. }: &mut Round,
+        Round { records, account, bytes, gap_end, throttled, .. }: &mut Round,
     ) {
         let (until, room) = (account.until, self.rounds.room());
         let (mut samples_dropped, mut switches_dropped, mut switches) = (0, 0, 0);
@@ -271,10 +314,10 @@ impl Drain {
         let gaps = self.rings.drain(keep, account);
         account.lose(Loss::Queue, samples_dropped);
         account.lose(Loss::Switch, switches_dropped);
-        *lacks_sideband = gaps.sideband;
         throttled.extend(gaps.throttled);
 
         let now = node_now();
+        *gap_end = gaps.sideband.then_some(now);
         self.instruments.gearbox.iter_mut().for_each(|gearbox| gearbox.observe(switches, now));
         self.lacks_switches |= gaps.switches || gaps.sideband || switches_dropped > 0;
         // Each such marker has every thread looked up in `/proc`.

@@ -1,42 +1,38 @@
-//! The instants at which windows open and close, on this node's clock.
+//! The instants at which the timeline's gate changes, on this node's clock.
 
 use std::time::Duration;
 
 use fleetprof_shared::steering::Steering;
 use fleetprof_shared::time::{FleetTime, NodeTime};
-
-use crate::perf::Marker;
+use fleetprof_shared::timeline::Gate;
 
 #[derive(Default)]
 pub struct Edges {
     /// Everything up to here has been given.
     seen: FleetTime,
-    pub is_open: bool,
+    pub gate: Gate,
 }
 
 impl Edges {
     /// Those since the last call. One that was heard of late is put at that call.
-    pub fn until(&mut self, now: NodeTime, steering: &Steering) -> Vec<(NodeTime, Marker)> {
-        let (seen, windows) = (self.seen, steering.timeline.windows());
+    pub fn until(&mut self, now: NodeTime, steering: &Steering) -> Vec<(NodeTime, Gate)> {
+        let (seen, timeline) = (self.seen, &steering.timeline);
         self.seen = steering.knot.to_fleet(now).max(seen);
-        let mut changes = vec![(seen, windows.iter().any(|window| window.contains(seen)))];
-        let edges = windows.iter().flat_map(|window| [(window.start, true), (window.end, false)]);
-        changes.extend(edges.filter(|(at, _)| seen < *at && *at <= self.seen));
-        changes.retain(|(_, opens)| std::mem::replace(&mut self.is_open, *opens) != *opens);
-        let marker = |opens| if opens { Marker::WindowOpened } else { Marker::WindowClosed };
-        changes.into_iter().map(|(at, opens)| (now - self.seen.since(at), marker(opens))).collect()
+        let edges = timeline.edges_after(seen).take_while(|at| *at <= self.seen);
+        let gates = std::iter::once(seen).chain(edges).map(|at| (at, timeline.gate_at(at)));
+        let changes = gates.filter(|(_, gate)| std::mem::replace(&mut self.gate, *gate) != *gate);
+        changes.map(|(at, gate)| (now - self.seen.since(at), gate)).collect()
     }
 
     pub fn next_in(&self, steering: &Steering) -> Option<Duration> {
-        let edges = steering.timeline.windows().into_iter().flat_map(|it| [it.start, it.end]);
-        edges.map(|at| at.since(self.seen)).find(|wait| !wait.is_zero())
+        steering.timeline.edges_after(self.seen).next().map(|at| at.since(self.seen))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use fleetprof_shared::clock::Knot;
-    use fleetprof_shared::timeline::{Edit, Gate, Timeline};
+    use fleetprof_shared::timeline::{Edit, Timeline};
 
     use super::*;
 
@@ -53,8 +49,7 @@ mod tests {
             Steering { timeline: Timeline::new(FleetTime(1010), Gate::On), knot, kill: false };
         steering.timeline.apply(Edit::Switch(FleetTime(1020), Gate::Off));
         steering.timeline.apply(Edit::Switch(FleetTime(1030), Gate::On));
-        let (mut edges, opened, closed) =
-            (Edges::default(), Marker::WindowOpened, Marker::WindowClosed);
+        let (mut edges, opened, closed) = (Edges::default(), Gate::On, Gate::Off);
         assert_eq!(edges.until(NodeTime(12), &steering), [(NodeTime(10), opened)]);
         assert_eq!(edges.next_in(&steering), Some(Duration::from_nanos(8)));
         assert_eq!(

@@ -8,7 +8,8 @@ use fleetprof_shared::messages::Assignment;
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::plan::OsText;
 
-use super::Settings;
+use super::{Settings, Tenure};
+use crate::markers::Invitation;
 use crate::spool::Spool;
 use crate::target::{HeldCommand, Launch};
 
@@ -16,6 +17,8 @@ pub struct Launcher<'a> {
     pub command: Vec<OsString>,
     pub folder: PathBuf,
     variables: Vec<(OsString, OsString)>,
+    /// Nobody would greet a later run, which is only counted.
+    for_first_run: Vec<(OsString, OsString)>,
     numbers_runs: bool,
     settings: &'a Settings,
 }
@@ -27,6 +30,7 @@ impl<'a> Launcher<'a> {
         settings: &'a Settings,
         command: &[OsText],
         folder: Option<&OsText>,
+        invitation: Option<&Invitation>,
     ) -> Self {
         let folder = folder.map(Path::new).filter(|folder| folder.is_dir());
         let mut variables = vec![
@@ -35,11 +39,14 @@ impl<'a> Launcher<'a> {
             ("FLEETPROF_RECORDING".into(), id.as_str().into()),
         ];
         variables.extend(folder.map(|folder| ("PWD".into(), folder.into())));
+        let parent = assignment.sampling.no_follow_children.then(|| std::process::id() as i32);
+        let invited = invitation.into_iter().flat_map(|it| it.variables().for_children_of(parent));
         Self {
             command: command.iter().map(|argument| argument.0.clone()).collect(),
             folder: folder
                 .map_or_else(|| std::env::current_dir().unwrap_or(".".into()), PathBuf::from),
             variables,
+            for_first_run: invited.collect(),
             numbers_runs: assignment.collection.multiple_runs,
             settings,
         }
@@ -47,9 +54,11 @@ impl<'a> Launcher<'a> {
 
     pub fn hold(&self, spool: &Spool, run: u32) -> Result<HeldCommand> {
         let mut ours = self.variables.clone();
+        ours.extend(self.for_first_run.iter().filter(|_| run == 0).cloned());
         ours.extend(self.numbers_runs.then(|| ("FLEETPROF_RUN".into(), run.to_string().into())));
         // A standing agent's ticket is no business of the commands that it runs.
-        let is_private = |name: &OsString| !self.settings.embedded && name == "FLEETPROF_TICKET";
+        let is_standing = matches!(self.settings.tenure, Tenure::Standing);
+        let is_private = |name: &OsString| is_standing && name == "FLEETPROF_TICKET";
         let is_ours = |name: &OsString| ours.iter().any(|(ours, _)| ours == name);
         let inherited: Vec<_> =
             std::env::vars_os().filter(|(name, _)| !is_private(name) && !is_ours(name)).collect();

@@ -1,27 +1,32 @@
-//! One recording on this node. It outlives connections, and runs on four threads:
+//! One recording on this node. It outlives connections, and runs on five threads:
 //!
 //! - `drain` follows the timeline and empties the rings. It never waits on disk or network.
 //! - `scout` opens each newly mapped file at once.
+//! - `greeter` finds the shared memory of each program that loads the ITT library.
 //! - `pipeline` orders, unwinds, interns and spools.
 //! - `target` lets the command go and is the only one to wait for it, or else keeps looking for
-//!   what to attach to.
+//!   what to attach to, or lets a job's ranks in.
 
 mod arm;
 mod command;
 mod counted;
+mod coverage;
 mod drain;
 mod edges;
 mod gearbox;
 mod launcher;
 mod pipeline;
+mod ranks;
 mod readings;
 mod registry;
+mod retention;
 mod rounds;
 mod watch;
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use anyhow::Result;
 use fleetprof_shared::batch::Pid;
@@ -31,11 +36,12 @@ use fleetprof_shared::messages::{Armed, CommandState, ProcessInfo, Progress, Pul
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::steering::Steering;
 use fleetprof_shared::threads::lock;
+use fleetprof_shared::time::NodeTime;
 use rustc_hash::FxHashMap;
 use rustix::event::{EventfdFlags, eventfd};
 use tokio::sync::mpsc::UnboundedSender;
 
-pub use arm::Settings;
+pub use arm::{Settings, Tenure};
 pub use registry::Sessions;
 
 use crate::perf::{Marker, Record};
@@ -46,6 +52,7 @@ pub struct Session {
     id: RecordingId,
     pub armed: Armed,
     spool: Spool,
+    keep_last: Option<Duration>,
     /// Held only for moments, never across I/O.
     state: Mutex<State>,
     /// Held while the command's family is being ended.
@@ -60,6 +67,7 @@ struct State {
     steering: Option<Arc<Steering>>,
     /// Stop now, whatever the timeline says.
     halted: bool,
+    released: bool,
     progress: Progress,
     processes: Vec<ProcessInfo>,
     binaries: FxHashMap<Digest, Arc<File>>,
@@ -70,8 +78,13 @@ struct State {
     launched: Option<Pid>,
     /// For the next round.
     found: Vec<Pid>,
+    instrumented: Vec<Pid>,
     markers: Vec<Record>,
     warnings: Vec<String>,
+    vacated_at: Option<NodeTime>,
+    /// A snapshot wants the batches up to here, and can have those up to there.
+    seal_by: NodeTime,
+    sealed_until: NodeTime,
 }
 
 impl Session {
@@ -86,6 +99,7 @@ impl Session {
             id,
             armed,
             spool,
+            keep_last: None,
             state: Mutex::default(),
             ending: Mutex::default(),
             wake,
@@ -139,6 +153,11 @@ impl Session {
     fn take_findings(&self, findings: Findings) {
         let mut state = self.state();
         state.progress.unmatched.take_if(|_| findings.has_matched);
+        if std::mem::replace(&mut state.progress.is_vacant, findings.is_vacant)
+            != findings.is_vacant
+        {
+            self.nudge();
+        }
         state.warnings.extend(findings.warnings);
         state.markers.extend(findings.reopened_at.map(|at| Record::marker(at, Marker::Reopened)));
         if !findings.found.is_empty() {
@@ -161,7 +180,11 @@ impl Session {
     /// Reads the disk. If that fails the node stays undrained, and the next pull tries again.
     pub fn pull(&self, pull: Pull) -> Pulled {
         let mut pulled = Pulled { progress: self.state().progress.clone(), ..Pulled::default() };
-        if let Err(error) = self.spool.serve(pull, &mut pulled) {
+        let served = match self.keep_last.is_none() || pulled.progress.drained {
+            true => self.spool.serve_batches(pull.acknowledged, &mut pulled),
+            false => Ok(()),
+        };
+        if let Err(error) = served.and_then(|()| self.spool.serve_output(pull, &mut pulled)) {
             pulled.progress.drained = false;
             pulled.progress.trouble = Some(format!("its spool could not be read: {error:#}"));
         }
@@ -181,8 +204,19 @@ impl Session {
         self.state().binaries.get(&digest).cloned()
     }
 
-    pub fn has_handed_over_everything(&self) -> bool {
-        self.state().progress.drained && self.spool.is_empty()
+    pub fn is_drained(&self) -> bool {
+        self.state().progress.drained
+    }
+
+    /// Only this shows that the coordinator has the last pull, which no later one acknowledges.
+    pub fn is_released(&self) -> bool {
+        self.state().released
+    }
+
+    /// It will not be released while that runs.
+    pub fn has_only_its_command_left(&self) -> bool {
+        let Progress { drained, command, .. } = self.state().progress;
+        drained && !command.is_over() && self.spool.is_empty()
     }
 
     fn report_trouble(&self, trouble: String) {

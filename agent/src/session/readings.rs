@@ -11,7 +11,7 @@ use fleetprof_shared::threads::lock;
 use fleetprof_shared::time::{NodeTime, Span};
 
 use crate::collect::Measures;
-use crate::perf::{Duty, Sources};
+use crate::perf::{Counts, Duty, Sources};
 
 pub struct Readings {
     counted: Vec<usize>,
@@ -20,7 +20,8 @@ pub struct Readings {
     stopwatches: BTreeMap<usize, usize>,
     has_several_runs: bool,
     interval: Duration,
-    last: BTreeMap<usize, Count>,
+    /// By rank.
+    last: BTreeMap<Option<u32>, Counts>,
     read_at: NodeTime,
     /// `None` outside windows.
     pub due: Option<NodeTime>,
@@ -56,13 +57,19 @@ impl Readings {
         if self.counted.is_empty() || !(crossed_edge || is_due) {
             return;
         }
-        let counts = lock(sources).totals(|group| group.duty.channel().is_none()).counts;
+        let mut counts = lock(sources).totals(|group| group.duty.channel().is_none()).by_rank;
+        if counts.is_empty() {
+            counts.insert(None, Counts::new());
+        }
         let span = Span::new(self.read_at, node_now());
-        for slot in self.counted.iter().filter(|_| self.due.is_some()) {
-            let count = self.count_of(*slot, &counts).since(self.count_of(*slot, &self.last));
-            // An event whose run is not now has not counted zero: it has not counted.
-            if count != Count::default() || !self.has_several_runs {
-                self.taken.push(Reading { event: *slot as u32, span, count });
+        for (&rank, now) in counts.iter().filter(|_| self.due.is_some()) {
+            let before = self.last.remove(&rank).unwrap_or_default();
+            for slot in &self.counted {
+                let count = self.count_of(*slot, now).since(self.count_of(*slot, &before));
+                // An event whose run is not now has not counted zero: it has not counted.
+                if count != Count::default() || !self.has_several_runs {
+                    self.taken.push(Reading { event: *slot as u32, span, count, rank });
+                }
             }
         }
         let from = self
@@ -79,11 +86,12 @@ impl Readings {
             (lock(sources).totals(|group| group.duty == Duty::Samples).counts, node_now());
         for slot in &self.sampled {
             let count = self.count_of(*slot, &counts);
-            self.taken.push(Reading { event: *slot as u32, span: Span::new(now, now), count });
+            let span = Span::new(now, now);
+            self.taken.push(Reading { event: *slot as u32, span, count, rank: None });
         }
     }
 
-    fn count_of(&self, slot: usize, counts: &BTreeMap<usize, Count>) -> Count {
+    fn count_of(&self, slot: usize, counts: &Counts) -> Count {
         let of = |slot| counts.get(&slot).copied().unwrap_or_default();
         let enabled_ns =
             self.stopwatches.get(&slot).map_or(of(slot).enabled_ns, |it| of(*it).running_ns);

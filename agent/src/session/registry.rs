@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, ensure};
@@ -11,9 +12,10 @@ use fleetprof_shared::messages::{Armed, Assignment};
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::problem::Problem;
 use fleetprof_shared::threads::lock;
+use tokio::sync::SetOnce;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use super::{Session, Settings};
+use super::{Session, Settings, Tenure};
 use crate::spool::Spool;
 
 pub struct Sessions {
@@ -23,6 +25,8 @@ pub struct Sessions {
     /// Lets one request at a time add or remove a session, without blocking those that only look.
     changing: Mutex<()>,
     nudges: UnboundedSender<RecordingId>,
+    /// For an agent that serves one recording: it was released, or could not be armed.
+    pub outcome: SetOnce<Result<(), Problem>>,
 }
 
 impl Sessions {
@@ -43,13 +47,16 @@ impl Sessions {
                 held.insert(id, Arc::new(session));
             }
         }
-        Ok((
-            Self { folder, settings, held: Mutex::new(held), changing: Mutex::default(), nudges },
-            nudged,
-        ))
+        let (held, changing, outcome) = (Mutex::new(held), Mutex::default(), SetOnce::new());
+        Ok((Self { folder, settings, held, changing, nudges, outcome }, nudged))
     }
 
     pub fn arm(&self, id: RecordingId, assignment: &Assignment) -> Result<Armed> {
+        let armed = self.arm_once(id, assignment).map_err(Problem::from);
+        Ok(armed.inspect_err(|problem| drop(self.outcome.set(Err(problem.clone()))))?)
+    }
+
+    fn arm_once(&self, id: RecordingId, assignment: &Assignment) -> Result<Armed> {
         let _changing = lock(&self.changing);
         if let Ok(session) = self.get(&id) {
             return Ok(session.armed.clone());
@@ -75,7 +82,16 @@ impl Sessions {
         if let Some(session) = session {
             session.halt("it was released");
             session.spool.delete();
+            session.state().released = true;
             tracing::info!(recording = %id, "released");
+        }
+        let _ = self.outcome.set(Ok(()));
+    }
+
+    /// Lets the agent of a job go once its ranks have, though it was staying for later steps.
+    pub fn await_no_more_steps(&self) {
+        if let Tenure::Job(door) = &self.settings.tenure {
+            door.awaits_more_steps.store(false, Ordering::Relaxed);
         }
     }
 

@@ -8,11 +8,12 @@ use fleetprof_shared::batch::{Account, Pid, Reading};
 use fleetprof_shared::time::{NodeTime, Span};
 
 use crate::machine::CpuMeter;
+use crate::markers::News;
 use crate::perf::Record;
 use crate::stacks::{Catch, Scout};
 
 /// Samples are dropped, and counted, while this much waits for the pipeline.
-const QUEUE_BYTES: usize = 128 << 20;
+pub const QUEUE_BYTES: usize = 128 << 20;
 
 /// One pass over all the rings.
 #[derive(Default)]
@@ -23,7 +24,12 @@ pub struct Round {
     pub readings: Vec<Reading>,
     pub throttled: Vec<Span<NodeTime>>,
     pub catches: Vec<Catch>,
-    pub lacks_sideband: bool,
+    pub news: Vec<News>,
+    /// When the events were enabled for the sake of standby.
+    pub standby: Vec<Span<NodeTime>>,
+    /// When a ring that lost sideband was emptied. That is after the round's own end, and long
+    /// after it if the agent was stopped in between.
+    pub gap_end: Option<NodeTime>,
     pub account: Account,
     pub bytes: usize,
 }
@@ -70,7 +76,9 @@ impl Iterator for RoundReceiver {
             all.throttled.extend(next.throttled);
             all.readings.extend(next.readings);
             all.catches.extend(next.catches);
-            all.lacks_sideband |= next.lacks_sideband;
+            all.news.extend(next.news);
+            all.standby.extend(next.standby);
+            all.gap_end = next.gap_end.or(all.gap_end);
             all.account.absorb(next.account);
             all.bytes += next.bytes;
         }

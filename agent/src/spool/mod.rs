@@ -1,6 +1,8 @@
 //! One recording's folder on the node: sealed batches until they are acknowledged, the command's
 //! output, and a note that the command has begun.
 
+mod ring;
+
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
@@ -12,6 +14,7 @@ use fleetprof_shared::batch::{BatchKey, verify};
 use fleetprof_shared::files::{create_private_folder, read_if_present};
 use fleetprof_shared::messages::{Armed, CommandState, OUTPUT_STREAMS, Pull, Pulled};
 use fleetprof_shared::threads::lock;
+use fleetprof_shared::time::NodeTime;
 use serde::{Deserialize, Serialize};
 
 /// Days of samples for a small node. Past it, new batches are counted as lost.
@@ -32,34 +35,50 @@ pub struct Begun {
 
 pub struct Spool {
     folder: PathBuf,
-    sizes: Mutex<BTreeMap<BatchKey, u64>>,
+    held: Mutex<BTreeMap<BatchKey, Held>>,
+    pins: Mutex<Vec<ring::Pin>>,
+}
+
+#[derive(Clone, Copy)]
+struct Held {
+    bytes: u64,
+    /// As in its account. Zero if an earlier agent sealed it.
+    until: NodeTime,
 }
 
 impl Spool {
     /// Takes in whatever batches the folder already has. One that was torn is left out.
     pub fn open(folder: PathBuf) -> Result<Self> {
         create_private_folder(&folder)?;
-        let mut sizes = BTreeMap::new();
+        let mut held = BTreeMap::new();
         for entry in fs::read_dir(&folder)? {
             let path = entry?.path();
             if let Some(key) = key_of(&path) {
                 let bytes = fs::read(&path)?;
                 if verify(&bytes).is_ok() {
-                    sizes.insert(key, bytes.len() as u64);
+                    held.insert(key, Held { bytes: bytes.len() as u64, until: NodeTime(0) });
                 }
             }
         }
-        Ok(Self { folder, sizes: Mutex::new(sizes) })
+        Ok(Self { folder, held: Mutex::new(held), pins: Mutex::default() })
     }
 
     fn path_of(&self, key: BatchKey) -> PathBuf {
         self.folder.join(format!("{}-{}-{}.batch", key.incarnation, key.segment, key.sequence))
     }
 
-    pub fn store(&self, key: BatchKey, bytes: &[u8]) -> Result<()> {
-        let held: u64 = lock(&self.sizes).values().sum();
+    fn bytes(&self) -> u64 {
+        lock(&self.held).values().map(|held| held.bytes).sum()
+    }
+
+    fn remove(&self, key: BatchKey) {
+        lock(&self.held).remove(&key);
+        let _ = fs::remove_file(self.path_of(key));
+    }
+
+    pub fn store(&self, key: BatchKey, bytes: &[u8], until: NodeTime) -> Result<()> {
         ensure!(
-            held + bytes.len() as u64 <= CAPACITY,
+            self.bytes() + bytes.len() as u64 <= CAPACITY,
             "the spool is full, at {} MiB",
             CAPACITY >> 20
         );
@@ -67,23 +86,26 @@ impl Spool {
         fs::write(&path, bytes)
             .inspect_err(|_| drop(fs::remove_file(&path)))
             .with_context(|| format!("cannot write to the spool in {}", self.folder.display()))?;
-        lock(&self.sizes).insert(key, bytes.len() as u64);
+        lock(&self.held).insert(key, Held { bytes: bytes.len() as u64, until });
         Ok(())
     }
 
     pub fn is_empty(&self) -> bool {
-        lock(&self.sizes).is_empty()
+        lock(&self.held).is_empty()
     }
 
-    /// Deletes what the pull acknowledges, and adds what comes next to `pulled`.
-    pub fn serve(&self, pull: Pull, pulled: &mut Pulled) -> Result<()> {
-        let keys: Vec<BatchKey> = lock(&self.sizes).keys().copied().collect();
+    /// Deletes what is acknowledged, and adds what comes next to `pulled`.
+    pub fn serve_batches(&self, acknowledged: Option<BatchKey>, pulled: &mut Pulled) -> Result<()> {
+        let keys = Vec::from_iter(lock(&self.held).keys().copied());
+        let (stored, rest) = keys.split_at(keys.partition_point(|key| Some(*key) <= acknowledged));
+        stored.iter().for_each(|key| self.remove(*key));
+        self.read_into(rest, pulled)
+    }
+
+    fn read_into(&self, keys: &[BatchKey], pulled: &mut Pulled) -> Result<()> {
         let mut bytes = 0;
-        for key in keys {
-            if Some(key) <= pull.acknowledged {
-                lock(&self.sizes).remove(&key);
-                let _ = fs::remove_file(self.path_of(key));
-            } else if bytes >= PULL_BYTES {
+        for &key in keys {
+            if bytes >= PULL_BYTES {
                 pulled.more_batches = true;
                 break;
             } else if let Some(batch) = read_if_present(&self.path_of(key))? {
@@ -91,6 +113,10 @@ impl Spool {
                 pulled.batches.push((key, batch));
             }
         }
+        Ok(())
+    }
+
+    pub fn serve_output(&self, pull: Pull, pulled: &mut Pulled) -> Result<()> {
         for ((name, offset), output) in OUTPUT_STREAMS
             .iter()
             .zip(pull.output_offsets.into_iter().flatten())
@@ -157,7 +183,7 @@ mod tests {
 
     fn served(spool: &Spool, acknowledged: Option<BatchKey>) -> Vec<u32> {
         let mut pulled = Pulled::default();
-        spool.serve(Pull { acknowledged, ..Pull::default() }, &mut pulled).unwrap();
+        spool.serve_batches(acknowledged, &mut pulled).unwrap();
         pulled.batches.iter().map(|(key, _)| key.sequence).collect()
     }
 
@@ -167,7 +193,7 @@ mod tests {
         let spool = Spool::open(folder.path().into()).unwrap();
         let bytes = Batch::default().encode().unwrap();
         for sequence in [8, 9, 10] {
-            spool.store(key(sequence), &bytes).unwrap();
+            spool.store(key(sequence), &bytes, NodeTime(1)).unwrap();
         }
         assert_eq!(served(&spool, None), [8, 9, 10]);
         assert_eq!(served(&spool, None), [8, 9, 10]);

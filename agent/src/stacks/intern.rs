@@ -1,6 +1,8 @@
 //! One segment's dictionaries, and the batch that is being filled.
 
-use fleetprof_shared::batch::{Batch, Caller, Frame, Sample, StackNode, StackStatus, Thread, Tid};
+use fleetprof_shared::batch::{
+    Batch, Caller, Frame, Sample, StackNode, StackStatus, Tag, Thread, Tid,
+};
 use rustc_hash::FxHashMap;
 
 use super::address_space::Place;
@@ -29,16 +31,25 @@ impl Interner {
         })
     }
 
-    pub fn thread(&mut self, tid: Tid, process: &Process, container: Option<&str>) -> u32 {
-        let names = [process.name.as_deref(), process.thread_name(tid), container];
+    /// `name` is one that the program gave, and comes before the kernel's.
+    pub fn thread(&mut self, tid: Tid, name: Option<&str>, process: &Process) -> u32 {
+        let (residence, rank) = (process.residence.as_ref(), process.rank.map(|rank| rank.number));
+        let names = [
+            process.name.as_deref(),
+            name.or_else(|| process.thread_name(tid)),
+            residence.and_then(|it| it.container.as_deref()),
+            residence.and_then(|it| it.pod.as_deref()),
+        ];
         if let Some((known, id)) = self.threads.get(&tid)
-            && known.pid == process.pid
-            && [&known.process, &known.name, &known.container].map(Option::as_deref) == names
+            && (known.pid, known.rank) == (process.pid, rank)
+            && [&known.process, &known.name, &known.container, &known.pod].map(Option::as_deref)
+                == names
         {
             return *id;
         }
-        let [process_name, name, container] = names.map(|name| name.map(str::to_owned));
-        let thread = Thread { pid: process.pid, tid, process: process_name, name, container };
+        let [process_name, name, container, pod] = names.map(|name| name.map(str::to_owned));
+        let thread =
+            Thread { pid: process.pid, tid, process: process_name, name, container, pod, rank };
         self.batch.threads.push(thread.clone());
         self.threads.insert(tid, (thread, self.thread_count));
         self.thread_count += 1;
@@ -84,7 +95,11 @@ impl Interner {
         })
     }
 
-    pub fn add_sample(&mut self, sample: Sample) {
+    pub fn add_sample(&mut self, sample: Sample, tag: Tag) {
+        if tag != Tag::default() {
+            self.batch.markers.tags.resize(self.batch.samples.len(), Tag::default());
+            self.batch.markers.tags.push(tag);
+        }
         self.batch.samples.push(sample);
     }
 

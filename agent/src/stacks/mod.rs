@@ -13,11 +13,14 @@ mod snapshot;
 mod unwind;
 mod upcoming;
 mod waits;
+mod whereabouts;
 
 use std::fs::File;
 use std::sync::Arc;
 
-use fleetprof_shared::batch::{Account, Batch, Pid, STACK_SIZES, Sample, StackStatus, Tid};
+use fleetprof_shared::batch::{
+    Account, Batch, Markers, Pid, STACK_SIZES, Sample, StackStatus, Tid,
+};
 use fleetprof_shared::clock::node_now;
 use fleetprof_shared::collection::CPU_CLOCK;
 use fleetprof_shared::digest::Digest;
@@ -29,14 +32,16 @@ pub use files::{mapped_files, open_as_seen_by, open_regular_file, separate_debug
 pub use scout::{Catch, Scout};
 pub use waits::{Root, Stack};
 
+use crate::markers::Programs;
 use crate::perf::{Change, Marker, Record, StackSample};
-use crate::target::Containers;
+use crate::target::{Containers, Residence};
 use intern::Interner;
 use modules::Modules;
 use names::Notes;
 use process::Process;
 use processes::Processes;
 use unwind::{Unwinder, Walk};
+use whereabouts::Arrivals;
 
 /// The registers and call chain share a record's 64 KiB with the stack.
 const RECORD_OVERHEAD: u64 = 1 << 10;
@@ -52,6 +57,7 @@ pub struct Scope {
     pub stacks: StackMode,
     pub origin: Origin,
     pub children: Children,
+    pub is_made_of_ranks: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -65,6 +71,8 @@ pub enum Children {
 
 pub enum Origin {
     Launched(Pid),
+    /// Each rank is announced as it comes.
+    Job,
     /// With events on threads, which can overlap.
     Threads,
     Cpus {
@@ -74,9 +82,11 @@ pub enum Origin {
 
 pub struct StackBuilder {
     scope: Scope,
-    /// Until its `exec`, the launched process is still running our own code.
-    launching: Option<Pid>,
+    /// Until its `exec`, a launched process or a rank is still running our own code.
+    launching: Vec<Pid>,
+    arrivals: Arrivals,
     processes: Processes,
+    pub programs: Programs,
     containers: Containers,
     modules: Modules,
     unwinder: Unwinder,
@@ -93,17 +103,22 @@ pub struct StackBuilder {
 
 impl StackBuilder {
     pub fn new(scope: Scope) -> Self {
+        let nowhere = || Containers::Fixed(Residence::default());
         let (launching, containers) = match &scope.origin {
-            Origin::Launched(pid) => (Some(*pid), Containers::Fixed(None)),
+            Origin::Launched(pid) => (vec![*pid], nowhere()),
+            Origin::Job => (Vec::new(), nowhere()),
             Origin::Cpus { container: Some(name) } => {
-                (None, Containers::Fixed(Some(name.as_str().into())))
+                let residence = Residence { container: Some(name.as_str().into()), pod: None };
+                (Vec::new(), Containers::Fixed(residence))
             }
-            _ => (None, Containers::ByProcess(Default::default())),
+            _ => (Vec::new(), Containers::ByProcess(Default::default())),
         };
         Self {
             launching,
+            arrivals: Arrivals::default(),
             containers,
             processes: Processes::default(),
+            programs: Programs::default(),
             modules: Modules::default(),
             unwinder: Unwinder::new(scope.stacks),
             interner: Interner::default(),
@@ -117,7 +132,12 @@ impl StackBuilder {
         }
     }
 
-    pub fn begin_round(&mut self, waiting: &[Record], catches: Vec<Catch>, lacks_sideband: bool) {
+    pub fn begin_round(
+        &mut self,
+        waiting: &[Record],
+        catches: Vec<Catch>,
+        gap_end: Option<NodeTime>,
+    ) {
         self.round += 1;
         for catch in catches {
             match catch {
@@ -127,7 +147,7 @@ impl StackBuilder {
                 }
             }
         }
-        self.processes.begin_round(waiting, lacks_sideband);
+        self.processes.begin_round(waiting, gap_end);
     }
 
     /// Takes in a process that was running before its events were opened.
@@ -135,6 +155,8 @@ impl StackBuilder {
         let process = self.processes.get(pid);
         (process.is_described, process.is_ignored) = (false, false);
         self.processes.describe(pid, self.applied_until, &mut self.modules);
+        let since = self.processes.get(pid).began.max(self.applied_until);
+        self.read_rank(pid, since);
     }
 
     /// Records must come in order of time. `running` is for a sample's column of that name.
@@ -146,12 +168,17 @@ impl StackBuilder {
                 self.add_sample(time, pid, tid, &sample, running);
             }
             Change::Marked(Marker::Reopened) => self.processes.doubt_all(),
+            Change::Marked(Marker::Crossed(gate)) => self.programs.cross(gate),
+            Change::Marked(Marker::ForResumedOnly(is_so)) => {
+                self.programs.is_for_resumed_only = is_so
+            }
+            Change::Marked(Marker::Arrived(pid, rank)) => self.arrive(pid, rank, time),
             Change::Scheduled(_) | Change::Marked(_) => {}
             // All that is outside the agent's pid namespace has pid 0, and is not one process.
             _ if pid.0 <= 0 => {}
             Change::Forked { parent, .. }
                 if parent != pid && self.scope.children == Children::Unseen => {}
-            Change::Sampled(_) if self.launching == Some(pid) => {}
+            Change::Sampled(_) if self.launching.contains(&pid) => {}
             Change::Sampled(sample) => {
                 if self.processes.find(pid).is_none() {
                     self.processes.get(pid).is_stranger = true;
@@ -163,9 +190,11 @@ impl StackBuilder {
                 self.processes.map(pid, tid, &mapping, time, &mut self.modules)
             }
             Change::Executed(name) => {
-                self.launching.take_if(|launched| *launched == pid);
+                self.launching.retain(|launched| *launched != pid);
                 collect_late_names(self.processes.get(pid), self.round, &mut self.notes);
                 self.processes.exec(pid, name, time);
+                self.programs.exec(pid);
+                self.read_rank(pid, time);
             }
             Change::Renamed(name) => self.processes.get(pid).rename(tid, name),
             Change::Forked { parent, parent_thread } => {
@@ -173,11 +202,19 @@ impl StackBuilder {
                 self.processes.fork(pid, tid, parent, parent_thread, time);
                 self.processes.get(pid).is_ignored |=
                     pid != parent && self.scope.children == Children::Ignored;
+                if pid != parent {
+                    self.programs.fork(pid, parent);
+                }
             }
             Change::Exited => {
                 self.account.exits += 1;
+                self.launching.retain(|launched| launched.0 != tid.0);
                 collect_late_names(self.processes.get(pid), self.round, &mut self.notes);
                 self.processes.exit(pid, tid, time);
+                self.programs.exit_thread(pid, tid);
+                if self.processes.find(pid).is_none_or(|process| process.threads.is_empty()) {
+                    self.programs.exit(pid);
+                }
             }
         }
     }
@@ -201,6 +238,7 @@ impl StackBuilder {
             self.duplicate_ns += if name == CPU_CLOCK { sample.weight } else { 0 };
             return;
         }
+        let Some(tag) = self.programs.admit(pid, tid) else { return };
         let (event, status) =
             (self.interner.event(sample.event, name), self.unwind(pid, tid, sample));
         let sample = Sample {
@@ -212,12 +250,13 @@ impl StackBuilder {
             stack: self.interner.stack(&self.unwinder.places, status, &mut self.modules),
             running,
         };
-        self.interner.add_sample(sample);
+        self.interner.add_sample(sample, tag);
     }
 
     fn intern_thread(&mut self, pid: Pid, tid: Tid) -> u32 {
-        let container = self.container_of(pid);
-        self.interner.thread(tid, self.processes.get(pid), container.as_deref())
+        self.locate(pid);
+        let name = self.programs.thread_name(pid, tid);
+        self.interner.thread(tid, name, self.processes.get(pid))
     }
 
     /// Leaves the frames with the unwinder.
@@ -239,19 +278,10 @@ impl StackBuilder {
         status
     }
 
-    /// A process that has gone was most likely where its parent is.
-    fn container_of(&mut self, pid: Pid) -> Option<std::rc::Rc<str>> {
-        if let Some(known) = &self.processes.get(pid).container {
-            return known.clone();
-        }
-        let found =
-            self.processes.relatives(pid).into_iter().find_map(|pid| self.containers.of(pid));
-        self.processes.get(pid).container.insert(found.flatten()).clone()
-    }
-
     /// Looks at the perf maps once more, since some may have been written only now.
     pub fn finish(&mut self) {
         self.round += 1;
+        self.programs.finish();
         self.processes
             .each()
             .for_each(|process| collect_late_names(process, self.round, &mut self.notes));
@@ -267,8 +297,17 @@ impl StackBuilder {
         let Notes { late_names, mut warnings } = std::mem::take(&mut self.notes);
         warnings.extend(self.has_met_foreign.then(|| FOREIGN.to_owned()));
         warnings.extend(self.processes.has_met_private.then(|| PRIVATE.to_owned()));
+        warnings.extend(self.programs.warning());
         account.warnings.extend(warnings);
-        Batch { late_names, ..self.interner.take_batch() }
+        let mut batch = self.interner.take_batch();
+        let tags = std::mem::take(&mut batch.markers.tags);
+        let markers = Markers { tags, ..self.programs.take_batch() };
+        Batch { late_names, markers, arrivals: std::mem::take(&mut self.arrivals.untold), ..batch }
+    }
+
+    /// Processes that `/proc` has shown to have the ITT library, since the last call.
+    pub fn take_instrumented(&mut self) -> Vec<Pid> {
+        std::mem::take(&mut self.processes.instrumented)
     }
 
     /// The files that batches have named since the last call.
@@ -287,6 +326,7 @@ impl StackBuilder {
     /// Call straight after [`Self::take_batch`].
     pub fn start_segment(&mut self) {
         self.interner = Interner::default();
+        self.arrivals.tell_again();
     }
 
     pub fn alive(&self) -> impl Iterator<Item = (Pid, NodeTime)> {
@@ -315,6 +355,7 @@ mod tests {
             stacks: StackMode::default(),
             origin: Origin::Cpus { container: None },
             children: Children::Followed,
+            is_made_of_ranks: false,
         });
         let pid = Pid(std::process::id() as i32);
         let record = |change| Record { time: node_now(), pid, tid: Tid(pid.0), change };

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use fleetprof_shared::batch::{Pid, Tid};
+use fleetprof_shared::batch::{Pid, Rank, Tid};
 use fleetprof_shared::time::NodeTime;
 use rustc_hash::FxHashMap;
 
@@ -11,6 +11,7 @@ use super::address_space::AddressSpace;
 use super::names::{Generated, MapFolder};
 use super::unwind::{StackTops, ThreadStarts};
 use crate::perf::StackSample;
+use crate::target::Residence;
 
 #[derive(Default)]
 pub struct Thread {
@@ -49,8 +50,11 @@ pub struct Process {
     pub is_kernel_thread: bool,
     /// It is inside `exec`, as far as is known.
     pub is_loading: bool,
-    /// The inner `None` is for a process outside any container.
-    pub container: Option<Option<Rc<str>>>,
+    /// Once it has been looked up.
+    pub residence: Option<Residence>,
+    /// Until `is_rank_read` it is what was inherited, which stands if the process goes too soon.
+    pub rank: Option<Rank>,
+    pub is_rank_read: bool,
     pub own_code: Option<Rc<RefCell<Generated>>>,
     pub inherited_code: Option<Rc<RefCell<Generated>>>,
     pub stack_tops: StackTops,
@@ -79,6 +83,8 @@ impl Process {
             space: self.space.clone(),
             is_described: self.is_described,
             is_kernel_thread: self.is_kernel_thread,
+            rank: self.rank,
+            is_rank_read: self.is_rank_read,
             inherited_code: self.own_code.clone().or(self.inherited_code.clone()),
             thread_starts: self.thread_starts.clone(),
             ..Self::default()

@@ -15,6 +15,7 @@ use super::names::MapFolder;
 use super::process::{Process, Thread};
 use super::snapshot::Snapshot;
 use super::upcoming::Upcoming;
+use crate::markers::is_library;
 use crate::perf::{Mapping, Record};
 
 /// An event on a CPU goes on sampling a process after the record of its exit, as it is torn down.
@@ -30,11 +31,12 @@ pub struct Processes {
     exited: VecDeque<(NodeTime, Pid)>,
     /// Opened ahead of the records of the mappings that call for them.
     pub map_folders: FxHashMap<Pid, MapFolder>,
-    /// Records of this round were lost.
-    lacks_records: bool,
+    /// The ends of the stretches, not yet passed, in which records were lost.
+    gap_ends: VecDeque<NodeTime>,
     upcoming: Upcoming,
     /// There has been one whose mappings the agent may not read.
     pub has_met_private: bool,
+    pub instrumented: Vec<Pid>,
 }
 
 impl Processes {
@@ -50,13 +52,22 @@ impl Processes {
         self.all.values_mut()
     }
 
-    /// A lost record may have changed anything, at any time in its round. So in that round only
-    /// what `/proc` confirms is kept, and in the next all is read afresh.
-    pub fn begin_round(&mut self, waiting: &[Record], lacks_records: bool) {
+    /// A lost record may have changed anything, at any time until its ring was emptied. So until
+    /// then only what `/proc` confirms is kept, and afterwards all is read afresh.
+    pub fn begin_round(&mut self, waiting: &[Record], gap_end: Option<NodeTime>) {
         self.upcoming = Upcoming::of(waiting);
-        if std::mem::replace(&mut self.lacks_records, lacks_records) || lacks_records {
+        if gap_end.is_some() && self.gap_ends.is_empty() {
             self.doubt_all();
         }
+        self.gap_ends.extend(gap_end);
+    }
+
+    /// Moves on to that time, and says whether records may be missing there.
+    fn advance_to(&mut self, at: NodeTime) -> bool {
+        while self.gap_ends.pop_front_if(|end| *end < at).is_some() {
+            self.doubt_all();
+        }
+        !self.gap_ends.is_empty()
     }
 
     /// Each is read from `/proc` again when it is next met.
@@ -93,14 +104,15 @@ impl Processes {
 
     /// Whichever thread called `exec` becomes the only one, under the process's own ID.
     pub fn exec(&mut self, pid: Pid, name: String, at: NodeTime) {
-        let is_described = !self.lacks_records;
+        let is_described = !self.advance_to(at);
         let process = self.get(pid);
-        let (parent, is_ignored) = (process.parent, process.is_ignored);
+        let Process { parent, is_ignored, rank, .. } = *process;
         *process = Process {
             pid,
             parent,
             began: at,
             is_ignored,
+            rank,
             is_described,
             is_loading: true,
             ..Process::default()
@@ -110,11 +122,12 @@ impl Processes {
 
     /// This also retires an earlier process that had the pid.
     pub fn fork(&mut self, pid: Pid, tid: Tid, parent: Pid, parent_thread: Tid, at: NodeTime) {
+        let lacks_records = self.advance_to(at);
         let from = self.get(parent);
         let name = from.thread_name(parent_thread).map(str::to_owned);
         if pid != parent {
             let mut child = from.child(pid, at, name.clone());
-            child.is_described &= !self.lacks_records;
+            child.is_described &= !lacks_records;
             self.all.insert(pid, child);
         }
         self.get(pid).threads.insert(tid, Thread::named(name));
@@ -141,22 +154,25 @@ impl Processes {
 
     /// Reads `/proc` for a process that records have not described, as it was `at` that time.
     pub fn describe(&mut self, pid: Pid, at: NodeTime, modules: &mut Modules) {
+        let lacks_records = self.advance_to(at);
         if std::mem::replace(&mut self.get(pid).is_described, true) {
             return;
         }
         let Some(snapshot) =
             (!self.upcoming.is_replaced(pid, at)).then(|| Snapshot::of(pid)).flatten()
         else {
-            if self.lacks_records {
+            if lacks_records {
                 self.get(pid).space = Rc::default();
             }
             return self.retire_if_empty(pid, at);
         };
         self.has_met_private |= snapshot.is_private;
+        self.instrumented
+            .extend(snapshot.mappings.iter().any(|it| is_library(&it.path)).then_some(pid));
 
         let (mut space, mut generates_code) = (AddressSpace::default(), false);
-        let before = Some(self.get(pid).space.clone())
-            .filter(|space| self.lacks_records && !space.is_empty());
+        let before =
+            Some(self.get(pid).space.clone()).filter(|space| lacks_records && !space.is_empty());
         for mapping in &snapshot.mappings {
             let module = modules.identify(&[snapshot.seen_through], mapping, at);
             // The page of old system calls is in every process, and is nobody's generated code.
@@ -193,11 +209,37 @@ impl Processes {
             pid: process.pid.0,
             name: process.name.clone().unwrap_or_default(),
             threads: process.threads.len() as u32,
+            rank: process.rank.map(|rank| rank.number),
         };
         let is_listed =
             |process: &&Process| !process.threads.is_empty() && !process.is_kernel_thread;
         let mut list: Vec<_> = self.all.values().filter(is_listed).map(describe).collect();
         list.sort_by_key(|process| process.pid);
         list
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn todays_mappings_name_nothing_from_before_the_end_of_a_gap_however_many_rounds_that_takes() {
+        let (mut processes, mut modules) = (Processes::default(), Modules::default());
+        let (pid, here) = (Pid(std::process::id() as i32), Processes::list as *const () as u64);
+        // The program that this process is taken to have run before an exec whose record was lost.
+        let earlier = Mapping { start: 1, end: 2, ..Snapshot::of(pid).unwrap().mappings.remove(0) };
+        processes.exec(pid, "earlier".into(), NodeTime(1));
+        processes.map(pid, Tid(pid.0), &earlier, NodeTime(2), &mut modules);
+
+        let mut is_named_at = |time, gap_end: Option<i64>| {
+            processes.begin_round(&[], gap_end.map(NodeTime));
+            processes.describe(pid, NodeTime(time), &mut modules);
+            processes.get(pid).space.find(here).is_some()
+        };
+        assert!(!is_named_at(10, Some(100)));
+        assert!(!is_named_at(50, None));
+        assert!(!is_named_at(90, Some(120)));
+        assert!(is_named_at(130, None));
     }
 }

@@ -1,6 +1,6 @@
 //! What following waits needs: threads by name, and stacks that are kept until their weight is known.
 
-use fleetprof_shared::batch::{KERNEL_MODULE, Pid, Sample, StackStatus, Tid};
+use fleetprof_shared::batch::{KERNEL_MODULE, Pid, Sample, StackStatus, Tag, Tid};
 use fleetprof_shared::time::NodeTime;
 
 use super::StackBuilder;
@@ -31,7 +31,7 @@ impl Stack {
 impl StackBuilder {
     /// Whether it is a kernel thread, if it is a living thread of the target.
     pub fn follows(&mut self, pid: Pid, tid: Tid, at: NodeTime) -> Option<bool> {
-        if pid.0 <= 0 || self.launching == Some(pid) {
+        if pid.0 <= 0 || self.launching.contains(&pid) {
             return None;
         }
         // With events on threads, one that no record has introduced is a child that has none.
@@ -76,8 +76,8 @@ impl StackBuilder {
         (pid, tid, cpu): (Pid, Tid, u16),
         event: u32,
         stack: Option<&Stack>,
-        time: NodeTime,
-        weight: u64,
+        (time, weight): (NodeTime, u64),
+        is_resumed: bool,
     ) {
         let (places, status) =
             stack.map_or((&[UNKNOWN][..], StackStatus::Unknown), |it| (&it.places, it.status));
@@ -90,6 +90,6 @@ impl StackBuilder {
             stack: self.interner.stack(places, status, &mut self.modules),
             running: 0,
         };
-        self.interner.add_sample(sample);
+        self.interner.add_sample(sample, Tag { is_resumed, ..Tag::default() });
     }
 }

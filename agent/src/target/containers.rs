@@ -1,4 +1,4 @@
-//! Which container a process is in, and what Docker calls it.
+//! Which container and pod a process is in, and what Docker or Kubernetes calls them.
 
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -11,6 +11,8 @@ use fleetprof_shared::problem::Problem;
 use procfs::process::Process;
 use rustc_hash::FxHashMap;
 use serde_json::Value;
+
+use super::pods;
 
 const ID_DIGITS: usize = 64;
 const SHORT_ID_DIGITS: usize = 12;
@@ -95,29 +97,47 @@ fn container_in(cgroup: &str) -> Option<(String, PathBuf)> {
     })
 }
 
-/// Gives samples their container.
+#[derive(Clone, Default)]
+pub struct Residence {
+    pub container: Option<Rc<str>>,
+    pub pod: Option<Rc<str>>,
+}
+
+/// Gives samples their container and pod.
 pub enum Containers {
-    /// All samples are from this one, or from none.
-    Fixed(Option<Rc<str>>),
-    /// Names by ID.
+    /// All samples are from here.
+    Fixed(Residence),
+    /// Names, by a container's ID or a pod's UID.
     ByProcess(FxHashMap<String, Rc<str>>),
 }
 
 impl Containers {
-    /// `None` if the process has gone. The inner `None` is for one outside any container.
-    pub fn of(&mut self, pid: Pid) -> Option<Option<Rc<str>>> {
+    /// `None` if the process has gone.
+    pub fn of(&mut self, pid: Pid) -> Option<Residence> {
         let names = match self {
-            Self::Fixed(name) => return Some(name.clone()),
+            Self::Fixed(residence) => return Some(residence.clone()),
             Self::ByProcess(names) => names,
         };
-        let Some((id, _)) = cgroup_of(pid, None) else {
-            return crate::proc::living(pid).map(|_| None);
+        let Some((id, cgroup)) = cgroup_of(pid, None) else {
+            return crate::proc::living(pid).map(|_| Residence::default());
         };
-        let name = |id: &String| match inspect(id) {
-            Ok(container) => container.name.into(),
-            Err(_) => id[..SHORT_ID_DIGITS].into(),
+        let short_id = || Rc::from(&id[..SHORT_ID_DIGITS]);
+        let Some(uid) = cgroup.ancestors().find_map(pods::uid_of) else {
+            let name = |id: &String| inspect(id).map_or_else(|_| short_id(), |it| it.name.into());
+            let container = names.entry(id.clone()).or_insert_with_key(name).clone();
+            return Some(Residence { container: Some(container), pod: None });
         };
-        Some(Some(names.entry(id).or_insert_with_key(name).clone()))
+        // The kubelet may not have written a name yet, so a lack is not remembered.
+        let mut named = |key: &str, look_up: &dyn Fn() -> Option<String>| {
+            let known = names.get(key).cloned();
+            known.or_else(|| Some(names.entry(key.into()).or_insert(look_up()?.into()).clone()))
+        };
+        let find_pod =
+            || Some(pods::on_this_node().ok()?.into_iter().find(|it| it.uid == uid)?.name);
+        Some(Residence {
+            container: Some(named(&id, &|| pods::container_name(&id)).unwrap_or_else(short_id)),
+            pod: Some(named(&uid, &find_pod).unwrap_or_else(|| uid.as_str().into())),
+        })
     }
 }
 

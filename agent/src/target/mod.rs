@@ -3,11 +3,18 @@
 mod attach;
 mod containers;
 mod family;
+mod handover;
 mod launch;
+mod pods;
 mod program;
+mod rank;
 
 pub use attach::{Finder, Findings, finder};
-pub use containers::Containers;
+pub use containers::{Containers, Residence};
 pub use family::Family;
+pub use handover::{
+    become_program, close_inherited_descriptors, ignore_job_warnings, spawn_detached,
+};
 pub use launch::{HeldCommand, Launch};
 pub use program::find_program;
+pub use rank::{LAUNCHERS, is_task_of_step, rank_of};

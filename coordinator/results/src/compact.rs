@@ -103,7 +103,9 @@ pub struct Origin {
     pub tid: i32,
     pub process: Option<TextId>,
     pub thread: Option<TextId>,
+    pub rank: Option<u32>,
     pub container: Option<TextId>,
+    pub pod: Option<TextId>,
     pub event: TextId,
     pub is_blocked: bool,
     pub running_threads: Option<NonZeroU16>,
@@ -118,6 +120,15 @@ pub struct Leaf {
     pub wait: Option<TextId>,
 }
 
+/// The regions that a sample was taken in.
+#[derive(Clone, Copy, Default)]
+pub struct Enclosing {
+    /// Its name, and its `region_id`.
+    pub frame: Option<(TextId, i64)>,
+    pub task: Option<TextId>,
+    pub task_domain: Option<TextId>,
+}
+
 /// One row group of `samples`, by column, but for what follows from each stack.
 #[derive(Default)]
 pub struct Samples {
@@ -129,6 +140,8 @@ pub struct Samples {
     time_ns: Vec<i64>,
     cpu: Vec<u16>,
     weight: Vec<i64>,
+    /// It ends with the last sample that has any.
+    enclosing: Vec<Enclosing>,
 }
 
 impl Samples {
@@ -147,6 +160,11 @@ impl Samples {
         self.time_ns.push(time_ns);
         self.cpu.push(cpu);
         self.weight.push(weight);
+    }
+
+    pub fn enclose_last(&mut self, regions: Enclosing) {
+        self.enclosing.resize(self.origin.len() - 1, Enclosing::default());
+        self.enclosing.push(regions);
     }
 
     pub fn room(&self) -> usize {
@@ -189,8 +207,9 @@ impl RowGroup for SampleGroup {
     }
 
     fn each_column(self, write: &mut dyn FnMut(ArrayRef) -> Result<()>) -> Result<()> {
-        let Self(Samples { origins, origin, stack_id, time_ns, cpu, weight, .. }, leaves, texts) =
-            self;
+        let Self(samples, leaves, texts) = self;
+        let Samples { origins, origin, stack_id, time_ns, cpu, weight, mut enclosing, .. } =
+            samples;
         let text = |field: fn(&Origin) -> Option<TextId>| {
             text_column(&texts, origins.iter().map(field), Some(&origin))
         };
@@ -198,7 +217,7 @@ impl RowGroup for SampleGroup {
             let values: Vec<i64> = origins.iter().map(|origin| field(origin).into()).collect();
             number_column(origin.iter().map(|place| values[*place as usize]))
         };
-        let (rank, pod) = (DataType::Int64, DataType::Utf8);
+        let of_rows = || origin.iter().map(|place| &origins[*place as usize]);
         write(text(|origin| Some(origin.node)))?;
         write(Arc::new(Int64Array::from(time_ns)))?;
         write(number(|origin| origin.pid))?;
@@ -206,9 +225,15 @@ impl RowGroup for SampleGroup {
         write(number_column(cpu.into_iter().map(i64::from)))?;
         write(text(|origin| origin.process))?;
         write(text(|origin| origin.thread))?;
-        write(new_null_array(&rank, leaves.len()))?;
+        write(match origins.iter().any(|origin| origin.rank.is_some()) {
+            true => Arc::new(Int64Array::from_iter(of_rows().map(|it| it.rank.map(i64::from)))),
+            false => new_null_array(&DataType::Int64, leaves.len()),
+        })?;
         write(text(|origin| origin.container))?;
-        write(new_null_array(&pod, leaves.len()))?;
+        write(match origins.iter().any(|origin| origin.pod.is_some()) {
+            true => text(|origin| origin.pod),
+            false => new_null_array(&DataType::Utf8, leaves.len()),
+        })?;
         write(text(|origin| Some(origin.event)))?;
         write(Arc::new(Int64Array::from(weight)))?;
         write(number_column(stack_id.into_iter().map(i64::from)))?;
@@ -216,8 +241,7 @@ impl RowGroup for SampleGroup {
         write(text_column(&texts, leaves.iter().map(|leaf| Some(leaf.module)), None))?;
         write(text_column(&texts, leaves.iter().map(|leaf| Some(leaf.outer_function)), None))?;
 
-        // Most recordings have neither of these.
-        let of_rows = || origin.iter().map(|place| &origins[*place as usize]);
+        // Most recordings have none of the rest.
         let waits =
             of_rows().zip(&leaves).map(|(origin, leaf)| leaf.wait.filter(|_| origin.is_blocked));
         write(match origins.iter().any(|origin| origin.is_blocked) {
@@ -228,7 +252,17 @@ impl RowGroup for SampleGroup {
         write(match origins.iter().any(|origin| origin.running_threads.is_some()) {
             true => Arc::new(Int64Array::from_iter(running)),
             false => new_null_array(&DataType::Int64, leaves.len()),
-        })
+        })?;
+        if enclosing.is_empty() {
+            let types = [DataType::Utf8, DataType::Int64, DataType::Utf8, DataType::Utf8];
+            return types.iter().try_for_each(|it| write(new_null_array(it, leaves.len())));
+        }
+        enclosing.resize(leaves.len(), Enclosing::default());
+        let frames = || enclosing.iter().map(|it| it.frame);
+        write(text_column(&texts, frames().map(|frame| Some(frame?.0)), None))?;
+        write(Arc::new(Int64Array::from_iter(frames().map(|frame| Some(frame?.1)))))?;
+        write(text_column(&texts, enclosing.iter().map(|it| it.task), None))?;
+        write(text_column(&texts, enclosing.iter().map(|it| it.task_domain), None))
     }
 }
 
@@ -322,7 +356,9 @@ mod tests {
             tid: 3,
             process,
             thread,
+            rank: Some(9),
             container,
+            pod: Some(texts.id("ns/pod")),
             event,
             is_blocked: true,
             running_threads: NonZeroU16::new(7),
@@ -330,14 +366,16 @@ mod tests {
         let places = [Origin { container: None, ..origin }, origin].map(|it| samples.place_of(it));
         samples.push(places[0], 0, 0, 0, 0);
         samples.push(places[1], 1, 4, 5, 6);
+        let [frame, task, task_domain] = ["fr", "t", "d"].map(|text| Some(texts.id(text)));
+        samples.enclose_last(Enclosing { frame: frame.zip(Some(8)), task, task_domain });
         let mut writer = TableWriter::create(result.path(), "r").unwrap();
         writer.write_samples(samples, vec![leaf; 2], &mut texts).unwrap();
         writer.close().unwrap().publish().unwrap();
         let rows = read_table::<SampleRow>(result.path()).unwrap();
-        assert_eq!(rows[0].container, None);
+        assert_eq!((&rows[0].container, &rows[0].frame), (&None, &None));
         assert_eq!(
             serde_json::to_string(&rows[1..]).unwrap(),
-            r#"[{"node":"n","time_ns":1,"pid":2,"tid":3,"cpu":4,"process":"p","thread":null,"rank":null,"container":"c","pod":null,"event":"e","weight":5,"stack_id":6,"function":"f","module":"m","outer_function":"o","wait":"w","running_threads":7}]"#
+            r#"[{"node":"n","time_ns":1,"pid":2,"tid":3,"cpu":4,"process":"p","thread":null,"rank":9,"container":"c","pod":"ns/pod","event":"e","weight":5,"stack_id":6,"function":"f","module":"m","outer_function":"o","wait":"w","running_threads":7,"frame":"fr","frame_region_id":8,"task":"t","task_domain":"d"}]"#
         );
     }
 }

@@ -59,6 +59,12 @@ pub struct Manifest {
     /// Those given to `finalize`. The plan has those given to `record`.
     #[serde(default)]
     pub search_dirs: Vec<String>,
+    /// The schedule that made it.
+    #[serde(default)]
+    pub schedule: Option<String>,
+    /// The `--keep-last` recording that it is a snapshot of.
+    #[serde(default)]
+    pub snapshot_of: Option<String>,
 }
 
 fn yes() -> bool {

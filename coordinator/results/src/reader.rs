@@ -9,7 +9,7 @@ use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 
 use crate::manifest::{Manifest, State};
-use crate::tables::Table;
+use crate::tables::{EventRow, MEASURED, RecordingRow, Table};
 
 pub struct ResultFolder {
     path: PathBuf,
@@ -39,6 +39,20 @@ impl ResultFolder {
         }
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// A table's Parquet files, in order.
+    pub fn files<T: Table>(&self) -> Result<Vec<PathBuf>> {
+        files(&self.path.join(T::NAME))
+    }
+
+    /// The one row of `recordings`.
+    pub fn recording(&self) -> Result<RecordingRow> {
+        self.rows()?.pop().context("the recordings table is empty")
+    }
+
     /// A whole table, in memory.
     pub fn rows<T: Table>(&self) -> Result<Vec<T>> {
         read_table(&self.path)
@@ -49,11 +63,30 @@ impl ResultFolder {
         self.path.join(T::NAME).exists()
     }
 
+    /// As [`Self::rows`], for a table that the result may be older than.
+    pub fn rows_if_any<T: Table>(&self) -> Result<Vec<T>> {
+        if self.has::<T>() { self.rows() } else { Ok(Vec::new()) }
+    }
+
+    /// Those that some node did sample.
+    pub fn sampled_events(&self) -> Result<Vec<EventRow>> {
+        let mut rows = self.rows_if_any::<EventRow>()?;
+        rows.retain(|row| &*row.method == "sampled" && &*row.status == MEASURED);
+        Ok(rows)
+    }
+
     /// As [`Self::rows`], with the other columns left at their defaults.
     pub fn some_columns<T: Table>(&self, columns: &[&str]) -> Result<Vec<T>> {
         let mut rows = Vec::new();
-        self.scan::<T>(columns, |batch| T::from_batch(batch).map(|more| rows.extend(more)))?;
+        self.each_row(columns, |row| rows.push(row))?;
         Ok(rows)
+    }
+
+    /// As [`Self::some_columns`], for a table that may not fit in memory.
+    pub fn each_row<T: Table>(&self, columns: &[&str], mut visit: impl FnMut(T)) -> Result<()> {
+        self.scan::<T>(columns, |batch| {
+            T::from_batch(batch).map(|rows| rows.into_iter().for_each(&mut visit))
+        })
     }
 
     pub fn has_raw_log(&self) -> bool {
@@ -76,11 +109,7 @@ pub(crate) fn read_table<T: Table>(result: &Path) -> Result<Vec<T>> {
     Ok(rows)
 }
 
-fn scan(
-    folder: &Path,
-    columns: Option<&[&str]>,
-    mut visit: impl FnMut(&RecordBatch) -> Result<()>,
-) -> Result<()> {
+pub(crate) fn files(folder: &Path) -> Result<Vec<PathBuf>> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
     let mut files: Vec<_> =
         entries.filter(|path| path.extension().is_some_and(|end| end == "parquet")).collect();
@@ -91,7 +120,15 @@ fn scan(
         );
     }
     files.sort();
-    for path in files {
+    Ok(files)
+}
+
+pub(crate) fn scan(
+    folder: &Path,
+    columns: Option<&[&str]>,
+    mut visit: impl FnMut(&RecordBatch) -> Result<()>,
+) -> Result<()> {
+    for path in files(folder)? {
         let mut read = || -> Result<()> {
             let mut builder =
                 ParquetRecordBatchReaderBuilder::try_new(File::open(&path)?)?.with_batch_size(8192);

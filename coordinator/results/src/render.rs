@@ -8,6 +8,9 @@ use comfy_table::{CellAlignment, presets};
 use serde::Serialize;
 use serde_json::Value;
 
+const ROOMY_NAME: usize = 40;
+const SHORTEST_NAME: usize = 16;
+
 /// A profiled program chooses its own names, and must not be able to drive a terminal with them.
 pub fn printable(text: &str) -> Cow<'_, str> {
     let is_unsafe =
@@ -43,6 +46,11 @@ pub fn json(value: &impl Serialize) -> Result<String> {
     Ok(serde_json::to_string_pretty(value)? + "\n")
 }
 
+/// Quotes do not stop a spreadsheet from running such a cell, but an apostrophe before it does.
+pub fn is_formula(text: &str) -> bool {
+    text.trim_start().starts_with(['=', '+', '-', '@'])
+}
+
 /// The named fields of each row. A list or map is written as JSON.
 pub fn csv(columns: &[&str], rows: impl IntoIterator<Item = impl Serialize>) -> Result<String> {
     let mut writer = csv::Writer::from_writer(Vec::new());
@@ -51,6 +59,7 @@ pub fn csv(columns: &[&str], rows: impl IntoIterator<Item = impl Serialize>) -> 
         let row = serde_json::to_value(row)?;
         writer.write_record(columns.iter().map(|column| match &row[column] {
             Value::Null => String::new(),
+            Value::String(text) if is_formula(text) => format!("'{text}"),
             Value::String(text) => text.clone(),
             other => other.to_string(),
         }))?;
@@ -71,6 +80,19 @@ pub fn duration(ns: i64) -> String {
         _ if seconds < 3600 => format!("{sign}{}m{:02}s", seconds / 60, seconds % 60),
         _ => format!("{sign}{}h{:02}m{:02}s", seconds / 3600, seconds / 60 % 60, seconds % 60),
     }
+}
+
+/// Three digits, down to nanoseconds: `850ns`, `3.21µs`, `25.0ms`.
+pub fn precise_duration(ns: i64) -> String {
+    let (unit, scale) = match ns {
+        ..1000 => return format!("{ns}ns"),
+        1000..999_500 => ("µs", 1e3),
+        999_500..999_500_000 => ("ms", 1e6),
+        _ => return duration(ns),
+    };
+    let scaled = ns as f64 / scale;
+    let decimals = usize::from(scaled < 99.95) + usize::from(scaled < 9.995);
+    format!("{scaled:.decimals$}{unit}")
 }
 
 /// `1 node`, `12,345 samples`.
@@ -96,6 +118,11 @@ pub fn seconds(ns: i64) -> String {
     format!("{:.2}s", ns as f64 / 1e9)
 }
 
+/// That of an event's samples.
+pub fn weight(sum: i64, is_time: bool) -> String {
+    if is_time { seconds(sum) } else { abbreviated(sum as f64) }
+}
+
 /// Three or four digits: `950`, `12.3k`, `4.56G`.
 pub fn abbreviated(count: f64) -> String {
     let thousands = ((count.max(1.0) * 1.0005).log10() as usize / 3).min(6);
@@ -117,6 +144,80 @@ pub fn abridged(items: &[impl AsRef<str>], most: usize) -> String {
         let _ = write!(text, " and {} more", items.len() - most);
     }
     text
+}
+
+/// Cuts the middle, since a long C++ or Rust name differs from its siblings at the end.
+pub fn shortened(name: &str, longest: usize) -> String {
+    let characters: Vec<char> = name.chars().collect();
+    if characters.len() <= longest {
+        return name.to_owned();
+    }
+    let (head, tail) =
+        (&characters[..longest / 2 - 1], &characters[characters.len() - longest / 2..]);
+    head.iter().chain(&['…']).chain(tail).collect()
+}
+
+/// Breaks a line between words. Those after the first begin with `indent`.
+pub fn wrapped(text: &str, width: usize, indent: &str) -> String {
+    let (mut lines, mut column) = (String::new(), 0);
+    for word in printable(text).split(' ') {
+        let length = word.chars().count();
+        if column > indent.len() && column + 1 + length > width {
+            (lines, column) = (lines + "\n" + indent, indent.len());
+        } else if column > 0 {
+            (lines, column) = (lines + " ", column + 1);
+        }
+        (lines, column) = (lines + word, column + length);
+    }
+    lines + "\n"
+}
+
+pub fn noted(notes: &[String], width: usize) -> String {
+    notes.iter().map(|note| wrapped(&format!("note: {note}"), width, "      ")).collect()
+}
+
+/// A [`table`] that gives up, while it is too wide, the `spare` columns in turn and then the middle
+/// of the names in one column.
+pub fn fitted_table(
+    headings: &[impl AsRef<str>],
+    rows: &[Vec<String>],
+    (names, spare): (usize, &[usize]),
+    width: usize,
+) -> String {
+    let length = |text: &str| printable(text).chars().count();
+    let mut widths = Vec::from_iter(headings.iter().enumerate().map(|(column, heading)| {
+        let cells = rows.iter().filter_map(|row| row.get(column)).map(|cell| length(cell));
+        Some(cells.fold(length(heading.as_ref().trim_start_matches('>')), usize::max))
+    }));
+    let excess = |widths: &[Option<usize>]| {
+        widths
+            .iter()
+            .flatten()
+            .map(|it| it + 2)
+            .sum::<usize>()
+            .saturating_sub(width.saturating_add(2))
+    };
+    let shorten = |widths: &mut [Option<usize>], least: usize| {
+        let over = excess(widths);
+        widths[names] = widths[names].map(|now| now.saturating_sub(over).max(least.min(now)));
+    };
+    shorten(&mut widths, ROOMY_NAME);
+    for column in spare {
+        widths[*column] = widths[*column].filter(|_| excess(&widths) == 0);
+    }
+    // What the spare columns freed goes back to the names.
+    widths[names] = rows.iter().map(|row| length(&row[names])).max().max(widths[names]);
+    shorten(&mut widths, SHORTEST_NAME);
+    let kept = |cells: Vec<String>| {
+        let cells = cells.into_iter().zip(&widths).enumerate();
+        Vec::from_iter(cells.filter_map(|(column, (cell, width))| {
+            width.map(
+                |width| if column == names { shortened(&printable(&cell), width) } else { cell },
+            )
+        }))
+    };
+    let headings = headings.iter().zip(&widths).filter(|it| it.1.is_some());
+    table(&Vec::from_iter(headings.map(|it| it.0.as_ref())), rows.iter().cloned().map(kept))
 }
 
 /// The values of each distinct key, in the order that the keys first come.
@@ -160,6 +261,10 @@ mod tests {
         assert_eq!(
             [0.0, 950.0, 12_340.0, 999_999.0, 4.561e9].map(abbreviated),
             ["0", "950", "12.3k", "1.00M", "4.56G"]
+        );
+        assert_eq!(
+            [850, 3_214, 999_600, 25_000_000, 1_500_000_000].map(precise_duration),
+            ["850ns", "3.21µs", "1.00ms", "25.0ms", "1.50s"]
         );
         assert_eq!(shown, ["68µs", "1.0ms", "250ms", "1.50s", "1m00s", "-2h05m00s"]);
         assert_eq!(

@@ -1,4 +1,4 @@
-//! The tables of format 1. Each also has a leading `recording` column. `docs/results.md` says what
+//! The tables of format 1. Each also has a leading `recording` column. `docs/querying.md` says what
 //! each column means.
 //!
 //! Columns may be added, but never renamed, retyped or removed.
@@ -10,6 +10,11 @@ use arrow_array::{ArrayRef, RecordBatch};
 use serde::Serialize;
 
 use crate::column::{Column, Text};
+
+/// The events whose weights are nanoseconds on every node.
+pub const CPU_CLOCK: &str = "cpu-clock";
+pub const OFF_CPU: &str = "off-cpu";
+pub const RUN_QUEUE: &str = "run-queue";
 
 /// The `status` of an event.
 pub const MEASURED: &str = "measured";
@@ -96,6 +101,10 @@ tables! {
         outer_function: Text,
         wait: Option<Text>,
         running_threads: Option<i64>,
+        frame: Option<Text>,
+        frame_region_id: Option<i64>,
+        task: Option<Text>,
+        task_domain: Option<Text>,
     }
     "stacks" => StackRow {
         stack_id: i64,
@@ -149,6 +158,12 @@ tables! {
         stackless_samples: i64,
         lost_switches: i64,
         thinned_waits: i64,
+        resumed_ns: Option<i64>,
+        paused_samples: i64,
+        unsure_samples: i64,
+        marker_calls: i64,
+        lost_marker_calls: i64,
+        job_size: Option<i64>,
     }
     "windows" => WindowRow {
         node: Text,
@@ -216,7 +231,37 @@ tables! {
         name: Text,
         start_ns: i64,
         end_ns: i64,
+        domain: Option<Text>,
+        region_id: Option<i64>,
+        counted: Option<bool>,
     }
+    "region_times" => RegionTimeRow {
+        node: Text,
+        kind: Text,
+        domain: Option<Text>,
+        name: Text,
+        min_ns: i64,
+        max_ns: i64,
+        count: i64,
+        total_ns: i64,
+    }
+}
+
+impl NodeRow {
+    /// From 0 to 1, rounded down to a thousandth, so that 100% means all. Only DWARF can tell.
+    pub fn whole_stack_share(&self) -> Option<f64> {
+        let with_stacks = self.samples - self.stackless_samples;
+        let whole =
+            with_stacks - self.truncated_samples - self.broken_samples - self.doubtful_samples;
+        (with_stacks > 0 && &*self.stacks == "dwarf")
+            .then(|| (whole * 1000 / with_stacks) as f64 / 1000.0)
+    }
+}
+
+/// Whether the weights of an event's samples are nanoseconds, rather than counts.
+pub fn is_time(event: &str, rows: &[EventRow]) -> bool {
+    [CPU_CLOCK, OFF_CPU, RUN_QUEUE].contains(&event)
+        || rows.iter().any(|row| &*row.event == event && &*row.unit == "ns")
 }
 
 impl EventRow {

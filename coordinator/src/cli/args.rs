@@ -1,21 +1,29 @@
 //! The command line. `record`'s options are in `record_args.rs`.
 
-use std::net::SocketAddr;
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use fleetprof_agent::AgentArgs;
-use fleetprof_shared::names::{NodeName, parse_label};
+use fleetprof_shared::names::NodeName;
 use fleetprof_shared::problem::Problem;
 use fleetprof_shared::time::FleetTime;
 
 use super::collect_args::EventArgs;
+use super::compare::CompareArgs;
+use super::diff::DiffArgs;
+use super::export::ExportArgs;
+use super::manuals::ManualCommand;
 use super::record_args::RecordArgs;
+use super::report_args::ReportArgs;
+use super::schedule::ScheduleArgs;
+use super::selection_args::SelectionArgs;
+use super::serve_args::ServeArgs;
+use super::snapshot::SnapshotArgs;
 use super::units;
-use crate::api::Selection;
-use crate::fleet::hostlist;
+use super::view::ViewArgs;
 
 /// Profile every node of a Linux cluster over the same instants, into Parquet
 #[derive(Parser)]
@@ -33,10 +41,22 @@ pub struct Cli {
 pub enum Command {
     /// Profile a command, running processes, a container or everything, on each node
     Record(Box<RecordArgs>),
-    /// Show the hot functions, waits, counts and calls of a result, node by node
-    Report(ReportArgs),
+    /// Become a program, as a rank of `record --job`, or with ITT ready for a later recording
+    Exec(ExecArgs),
+    /// Write out the ITT library, and print the variable that makes a service load it
+    Markers(MarkersArgs),
+    /// Show the hot functions, waits, counts, calls and regions of a result, node by node
+    Report(Box<ReportArgs>),
+    /// Say which node or rank differs from the others, in which function, and when
+    Compare(Box<CompareArgs>),
+    /// Show what changed between two results, or between two selections of one
+    Diff(Box<DiffArgs>),
+    /// Write a result as one HTML page, with the verdict, a heat map and a flame graph
+    View(Box<ViewArgs>),
     /// Build a result's tables again from its raw log, with any symbols found since
     Finalize(FinalizeArgs),
+    /// Write a result as folded stacks, pprof, a Firefox profile, CSV, Arrow or DuckDB views
+    Export(Box<ExportArgs>),
     /// Pack a result with its binaries into one file, which finalizes on any machine
     Archive(ArchiveArgs),
     /// Show each node's state and processes
@@ -57,10 +77,14 @@ pub enum Command {
         #[command(flatten)]
         control: ControlArgs,
     },
+    /// Save what a --keep-last recording holds now, and let it go on
+    Snapshot(SnapshotArgs),
     /// List recordings, of a standing fleet or else of this machine
     List(Listing),
     /// Wait for a recording to finish, then copy its result
     Fetch(FetchArgs),
+    /// Have a standing fleet record by itself, at intervals or by cron
+    Schedule(Box<ScheduleArgs>),
     /// Run a standing coordinator
     Serve(ServeArgs),
     /// Join this machine to a standing coordinator
@@ -69,6 +93,8 @@ pub enum Command {
     Nodes(NodesArgs),
     /// Try what each node can measure, and say what would enable the rest
     Doctor(DoctorArgs),
+    #[command(flatten)]
+    Manual(ManualCommand),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -123,40 +149,18 @@ pub struct ControlArgs {
     pub after: Option<Duration>,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Part {
-    /// CPU time by function
-    Hotspots,
-    /// Other sampled events by function
-    Events,
-    /// Blocked and run-queue time
-    Waits,
-    /// Totals of counted events, and their ratios
-    Counts,
-    /// Calls by function
-    Calls,
-    /// Time by the number of threads running
-    Concurrency,
-    /// Functions by the core time left unused
-    Idle,
+#[derive(Args)]
+pub struct ExecArgs {
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
 }
 
 #[derive(Args)]
-pub struct ReportArgs {
-    /// A result folder [default: the newest fleetprof-NNN here]
-    pub result: Option<PathBuf>,
-    /// Show only the N hottest functions [default: 20 in a table, otherwise all]
-    #[arg(long, value_name = "N")]
-    pub top: Option<usize>,
-    /// Give the time of inlined code to itself, not to the function that it is inlined into
-    #[arg(long)]
-    pub inlined: bool,
-    /// Show only this part [default: all that the result has; in CSV the first of them]
-    #[arg(long, value_name = "PART", value_enum)]
-    pub show: Option<Part>,
-    /// How to print
-    #[arg(long, value_enum, default_value_t = Format::Table)]
-    pub format: Format,
+pub struct MarkersArgs {
+    /// A folder that the service can read [default: fleetprof's cache]
+    #[arg(long, value_name = "DIR")]
+    pub dir: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -229,19 +233,6 @@ pub struct FetchArgs {
 }
 
 #[derive(Args)]
-pub struct ServeArgs {
-    /// Where to keep keys, tickets and results
-    #[arg(long, value_name = "DIR")]
-    pub state: PathBuf,
-    /// The UDP address to listen on, such as 0.0.0.0:7411
-    #[arg(long, value_name = "ADDR", value_parser = units::listen_address)]
-    pub listen: SocketAddr,
-    /// HOST or HOST:PORT for the tickets; repeatable [default: the --listen address, or the host name]
-    #[arg(long, value_name = "ADDR", value_parser = units::advertised_address)]
-    pub advertise: Vec<(String, Option<u16>)>,
-}
-
-#[derive(Args)]
 pub struct NodesArgs {
     #[command(subcommand)]
     pub command: Option<NodesCommand>,
@@ -269,42 +260,4 @@ pub struct DoctorArgs {
 pub enum NodesCommand {
     /// Free a node's name, so that an agent with another key can take it
     Forget { name: NodeName },
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Selection")]
-pub struct SelectionArgs {
-    /// Every node of the fleet
-    #[arg(long, conflicts_with = "nodes")]
-    all: bool,
-    /// These nodes, in this order: cn01,cn02 or 'cn[01-16]'
-    #[arg(long, value_name = "LIST")]
-    nodes: Vec<String>,
-    /// Only nodes with this label; repeatable, and all must match
-    #[arg(long, value_name = "K=V", value_parser = parse_label)]
-    label: Vec<(String, String)>,
-    /// Leave these nodes out
-    #[arg(long, value_name = "LIST")]
-    exclude: Vec<String>,
-}
-
-impl SelectionArgs {
-    pub fn chooses_nodes(&self) -> bool {
-        self.all || !self.nodes.is_empty() || !self.label.is_empty()
-    }
-
-    pub fn to_selection(&self) -> Result<Selection, Problem> {
-        let expand = |option: &str, lists: &[String]| {
-            let names: Result<Vec<_>, _> =
-                lists.iter().map(|list| hostlist::expand(list)).collect();
-            names
-                .map(|names| names.concat())
-                .map_err(|cause| Problem::usage(format!("{option}: {cause}")))
-        };
-        Ok(Selection {
-            names: expand("--nodes", &self.nodes)?,
-            labels: self.label.clone(),
-            exclude: expand("--exclude", &self.exclude)?,
-        })
-    }
 }

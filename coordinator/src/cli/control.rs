@@ -3,6 +3,7 @@
 use anyhow::Result;
 use fleetprof_results::manifest::State;
 use fleetprof_results::render::{abridged, by_message, duration, grouped};
+use fleetprof_shared::messages::ProcessInfo;
 use fleetprof_shared::names::{NodeName, RecordingId};
 use fleetprof_shared::plan::When;
 use fleetprof_shared::time::{nanos, wall_clock_ns};
@@ -58,7 +59,10 @@ impl Row for NodeStatus {
         let processes: Vec<_> = self
             .processes
             .iter()
-            .map(|process| format!("{} ({})", process.name, process.pid))
+            .map(|ProcessInfo { name, pid, rank, .. }| match rank {
+                Some(rank) => format!("{name} ({pid}, rank {rank})"),
+                None => format!("{name} ({pid})"),
+            })
             .collect();
         let exited = self.exit_code.map(|code| format!("exited with {code}"));
         let command = exited.or(self.command_running.then(|| "the command is running".into()));

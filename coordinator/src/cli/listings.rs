@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use fleetprof_results::render::duration;
+use fleetprof_results::render::{by_message, duration};
 use fleetprof_shared::problem::Problem;
 use serde::de::DeserializeOwned;
 
@@ -39,12 +39,29 @@ pub async fn list(args: Listing) -> Result<()> {
         Some(ticket) => standing_recordings(&ticket).await?,
         None => local_recordings()?,
     };
-    emit(&render(&recordings, args.format)?)
+    emit(&render(&recordings, args.format)?)?;
+    let failures =
+        recordings.iter().filter_map(|it| Some((&*it.recording, it.publish_error.clone()?)));
+    by_message(failures).iter().for_each(|line| say(format!("warning: not published: {line}")));
+    Ok(())
 }
 
 impl Row for Listed {
-    const CSV_COLUMNS: &[&str] =
-        &["recording", "state", "nodes", "start_ns", "end_ns", "command", "error", "result"];
+    const CSV_COLUMNS: &[&str] = &[
+        "recording",
+        "state",
+        "nodes",
+        "start_ns",
+        "end_ns",
+        "command",
+        "error",
+        "result",
+        "schedule",
+        "snapshot_of",
+        "publish_state",
+        "publish_url",
+        "publish_error",
+    ];
     const HEADINGS: &[&str] = &["recording", "state", ">nodes", "start", ">length", "command"];
 
     fn cells(&self) -> Vec<Option<String>> {

@@ -1,5 +1,6 @@
 //! Works out which recording a command means, and how to reach it.
 
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -7,6 +8,7 @@ use anyhow::{Result, bail};
 use fleetprof_results::manifest::{MANIFEST, Manifest};
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::problem::Problem;
+use fleetprof_shared::ticket::{Role, Ticket};
 
 use super::args::{Format, TicketArg};
 use super::listings::{local_recordings, standing_recordings};
@@ -44,6 +46,11 @@ pub async fn locate(named: Option<&Path>, ticket: &TicketArg) -> Result<Located>
 
     let entry = nearby.iter().find(|entry| entry.id == id);
     let control_ticket = named.join(CONTROL_TICKET);
+    if entry.is_none()
+        && let Some(client) = reach_other_machine(&control_ticket).await
+    {
+        return Ok(Located { id, place: Place::Embedded(client, named.to_owned()) });
+    }
     let place = match (manifest, entry, ticket.or_from_environment()) {
         (Some(_), ..) if is_held(&control_ticket) => {
             Place::Embedded(Client::open(&control_ticket).await?, named.to_owned())
@@ -59,6 +66,18 @@ pub async fn locate(named: Option<&Path>, ticket: &TicketArg) -> Result<Located>
         (None, None, None) => bail!(unknown(named)),
     };
     Ok(Located { id, place })
+}
+
+/// A batch job's, through a shared file system, which may not show its lock here.
+async fn reach_other_machine(control_ticket: &Path) -> Option<Client> {
+    let ticket =
+        Ticket::read(control_ticket, Role::Operator).ok().filter(|_| !is_held(control_ticket))?;
+    let is_loopback =
+        |address: &String| address.parse().is_ok_and(|it: SocketAddr| it.ip().is_loopback());
+    match ticket.addresses.iter().all(is_loopback) {
+        true => None,
+        false => Client::connect(ticket).await.ok(),
+    }
 }
 
 fn unknown(named: &Path) -> Problem {

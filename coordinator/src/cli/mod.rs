@@ -3,23 +3,39 @@
 mod archive;
 mod args;
 mod collect_args;
+mod compare;
 mod control;
+mod coordinator;
+mod destination;
 mod detach;
+mod diff;
 mod doctor;
 mod event_table;
+mod exec;
+mod export;
 mod fetch;
+mod filter_args;
 mod finalize;
 mod listings;
 mod locate;
+mod manuals;
+mod markers;
 mod output;
+mod place_args;
 mod progress;
 mod record;
 mod record_args;
 mod report;
+mod report_args;
+mod schedule;
+mod selection_args;
 mod serve;
+mod serve_args;
+mod snapshot;
 mod target_args;
 mod terminal;
 mod units;
+mod view;
 
 use std::process::ExitCode;
 
@@ -32,6 +48,9 @@ use crate::api::Control;
 use args::{Cli, Command};
 
 pub fn main() -> ExitCode {
+    if let Some(status) = fleetprof_agent::run_if_started_by_fleetprof() {
+        return status;
+    }
     match run(Cli::parse().command).map_err(Problem::from) {
         Ok(status) => status.into(),
         Err(problem) => {
@@ -45,8 +64,14 @@ fn run(command: Command) -> Result<u8> {
     let succeeded = |()| 0;
     match command {
         Command::Agent(args) => fleetprof_agent::run(args).map(succeeded),
+        Command::Exec(args) => Ok(exec::run(&args)),
+        Command::Markers(args) => markers::print_variable(&args).map(succeeded),
         Command::Report(args) => report::run(&args).map(succeeded),
+        Command::Compare(args) => compare::run(&args),
+        Command::Diff(args) => diff::run(&args).map(succeeded),
+        Command::View(args) => view::run(&args).map(succeeded),
         Command::Finalize(args) => finalize::run(&args).map(succeeded),
+        Command::Export(args) => export::run(&args).map(succeeded),
         Command::Archive(args) => on_runtime(Level::WARN, archive::run(args)),
         Command::Record(args)
             if args.detach && !args.detached && args.standing_ticket().is_none() =>
@@ -61,9 +86,12 @@ fn run(command: Command) -> Result<u8> {
         Command::Stop(args) => briefly(control::act(Control::Stop, args)),
         Command::Cancel(args) => briefly(control::act(Control::Cancel, args)),
         Command::Mark { name, control } => briefly(control::act(Control::Mark(name), control)),
+        Command::Schedule(args) => briefly(schedule::run(*args)),
+        Command::Manual(command) => manuals::run(command).map(succeeded),
         Command::Nodes(args) => briefly(listings::nodes(args)),
         Command::Doctor(args) => on_runtime(Level::WARN, doctor::run(args)),
         Command::List(args) => briefly(listings::list(args)),
+        Command::Snapshot(args) => on_runtime(Level::WARN, snapshot::run(args)),
         Command::Fetch(args) => on_runtime(Level::WARN, fetch::run(args)),
     }
 }

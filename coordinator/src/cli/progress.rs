@@ -4,8 +4,9 @@ use std::time::{Duration, Instant};
 
 use fleetprof_results::manifest::State;
 use fleetprof_results::render::{counted, duration, grouped};
-use fleetprof_shared::plan::{Attach, Target};
-use fleetprof_shared::time::FleetTime;
+use fleetprof_shared::plan::{Attach, Plan, Target};
+use fleetprof_shared::time::{FleetTime, nanos};
+use fleetprof_shared::timeline::Gate;
 
 use super::output::{local_time, say};
 use super::terminal::{LiveLine, can_redraw};
@@ -75,6 +76,7 @@ fn describe(overview: &Overview) -> String {
         *overview;
     let time = match (state, start, end) {
         (State::Scheduled, Some(start), _) => format!(", starts in {}", between(now, start)),
+        (State::Scheduled, None, _) if nodes == 0 => return "waiting for the first rank".into(),
         (State::Running | State::Paused, Some(start), Some(end)) => {
             format!(" {} of {}", between(start, now), between(start, end))
         }
@@ -96,15 +98,24 @@ fn describe(overview: &Overview) -> String {
 }
 
 /// The resolved timeline, for the user to check before waiting on it.
-pub fn describe_timeline(Created { now, timeline, .. }: &Created, target: &Target) -> String {
+pub fn describe_timeline(Created { now, timeline, .. }: &Created, plan: &Plan) -> String {
     let start = timeline.start();
-    let at = |time: FleetTime| format!("{} (+{})", local_time(time.0), duration(time.0 - start.0));
+    // A job's start is not known yet.
+    let at = |time: FleetTime| match duration(time.0 - start.0) {
+        offset if plan.target.is_job() => format!("+{offset}"),
+        offset => format!("{} (+{offset})", local_time(time.0)),
+    };
     let delay = if start.since(*now) > AT_ONCE {
         format!(" (in {})", between(*now, start))
     } else {
         String::new()
     };
-    let mut lines = vec![format!("  start   {}{delay}", local_time(start.0))];
+    let first = "when the first rank joins";
+    let mut lines = vec![match (plan.target.is_job(), local_time(start.0)) {
+        (true, _) if delay.is_empty() => format!("  start   {first}"),
+        (true, time) => format!("  start   {first}; the launcher runs at {time}{delay}"),
+        (false, time) => format!("  start   {time}{delay}"),
+    }];
     for window in timeline.windows() {
         let from = if window.start == start { "the start".to_owned() } else { at(window.start) };
         let to = if window.end >= timeline.end().unwrap_or(FleetTime::NEVER) {
@@ -117,7 +128,18 @@ pub fn describe_timeline(Created { now, timeline, .. }: &Created, target: &Targe
     if lines.len() == 1 {
         lines.push("  sample  after `fleetprof resume`".into());
     }
-    let exits = match target {
+    if !plan.sampling.no_markers && !timeline.spans(Gate::Standby).is_empty() {
+        lines.push("  sample  also while the program resumes itself, through ITT".into());
+    }
+    if let Some(keep) = plan.timing.keep_last {
+        let keep = duration(nanos(keep));
+        lines.push(format!(
+            "  keep    the last {keep} on each node, for `fleetprof snapshot` and the end"
+        ));
+    }
+    let exits = match plan.target {
+        Target::Job { .. } => Some("the launcher exits"),
+        Target::Attach(Attach::SlurmJob(_)) => Some("the job's processes have all exited"),
         Target::Launch { .. } => Some("the command exits"),
         Target::Attach(Attach::Pids(_)) => Some("the target exits"),
         Target::Attach(_) => None,

@@ -7,15 +7,16 @@ use std::pin::pin;
 use anyhow::{Result, ensure};
 use fleetprof_agent::StopSignals;
 use fleetprof_results::ResultFolder;
+use fleetprof_results::layout::logs_folder;
 use fleetprof_results::manifest::{MANIFEST, State};
 use fleetprof_results::render::{abridged, counted};
 use fleetprof_results::tables::NodeRow;
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::plan::When;
 use fleetprof_shared::problem::OWN_FAILURE;
-use fleetprof_shared::ticket::Role;
-use tokio::time::{Duration, sleep, timeout};
+use tokio::time::{Duration, sleep};
 
+use super::coordinator::{reach_standing, start_own};
 use super::output::{emit, say};
 use super::progress::{Progress, describe_timeline};
 use super::record_args::RecordArgs;
@@ -30,7 +31,7 @@ const CTRL_C_STATUS: u8 = 130;
 const CANCEL_PATIENCE: Duration = Duration::from_secs(10);
 
 pub async fn run(args: RecordArgs) -> Result<u8> {
-    let order = args.to_order()?;
+    let mut order = args.to_order()?;
     let mut signals = StopSignals::install()?;
     let standing = args.standing_ticket();
     let stays_on_coordinator = standing.is_some() && args.detach;
@@ -40,23 +41,21 @@ pub async fn run(args: RecordArgs) -> Result<u8> {
     if args.detached {
         rustix::process::setsid()?;
     }
-    let mut embedded = None;
-    let client = match (&standing, &folder) {
+    let (client, embedded) = match (&standing, &folder) {
         (None, Some(folder)) => {
-            let started =
-                Embedded::start(&order.id, &folder.path, args.local_nodes, !args.detached).await;
-            // Ctrl-C also reaches an agent, and ends one that has only just been started.
-            if started.is_err()
-                && let Ok(signal) = timeout(Duration::from_millis(20), signals.next()).await
-            {
-                return Ok(128 + signal as u8);
+            match start_own(&args, &mut order, &folder.path, &mut signals).await? {
+                ControlFlow::Continue((client, embedded)) => (client, Some(embedded)),
+                ControlFlow::Break(signal) => return Ok(128 + signal as u8),
             }
-            Client::connect(embedded.insert(started?).ticket(Role::Operator)?).await?
         }
-        (ticket, _) => Client::open(&ticket.clone().unwrap_or_default()).await?,
+        (ticket, _) => {
+            (reach_standing(&args, &mut order, &ticket.clone().unwrap_or_default()).await?, None)
+        }
     };
 
-    let progress = Progress::new(args.quiet, embedded.is_some() && order.plan.target.is_launch());
+    let target = &order.plan.target;
+    let shares_terminal = embedded.is_some() && !args.place.ssh && target.has_command();
+    let progress = Progress::new(args.quiet, shares_terminal);
     let mut run = Run {
         id: order.id.clone(),
         client,
@@ -67,7 +66,8 @@ pub async fn run(args: RecordArgs) -> Result<u8> {
         is_kept: false,
         interrupted_by: None,
         warnings: Vec::new(),
-        launches: order.plan.target.is_launch(),
+        launches: target.has_command(),
+        is_job: target.is_job(),
     };
     let outcome = run.record(order, &args, folder.as_ref()).await;
     run.client.close().await;
@@ -97,6 +97,7 @@ struct Run {
     /// Those given at the start.
     warnings: Vec<String>,
     launches: bool,
+    is_job: bool,
 }
 
 impl Run {
@@ -106,7 +107,7 @@ impl Run {
         args: &RecordArgs,
         folder: Option<&ClaimedFolder>,
     ) -> Result<u8> {
-        let target = order.plan.target.clone();
+        let plan = order.plan.clone();
         let created = match self.create(order).await? {
             ControlFlow::Continue(created) => created,
             ControlFlow::Break(signal) => {
@@ -115,11 +116,14 @@ impl Run {
         };
         let place =
             folder.map(|folder| format!(", into {}", folder.path.display())).unwrap_or_default();
-        let nodes = counted(created.nodes as u64, "node");
+        let nodes = match self.is_job {
+            true => "the job's hosts".into(),
+            false => counted(created.nodes as u64, "node"),
+        };
         self.progress.note(format!(
             "Recording {} on {nodes}{place}\n{}",
             self.id,
-            describe_timeline(&created, &target)
+            describe_timeline(&created, &plan)
         ));
         created.warnings.iter().for_each(|warning| say(format!("warning: {warning}")));
         self.warnings = created.warnings;
@@ -128,6 +132,7 @@ impl Run {
             (Some(embedded), _) => {
                 self.is_kept = true;
                 embedded.announce()?;
+                embedded.launch_job();
             }
             // With its manifest, the folder can stand for the recording in other commands.
             (None, Some(folder)) => self.client.copy_file(&self.id, MANIFEST, &folder.path).await?,
@@ -220,12 +225,16 @@ impl Run {
             }
         };
         if let Some(failure) = overview.failure {
-            return Err(failure.into());
+            // All that a detached job leaves to explain itself by is its launcher's output.
+            self.is_kept &= overview.start.is_some() || logs_folder(&folder.path).exists();
+            say(format!("error: {failure}"));
+            return Ok(status);
         }
         if overview.state == State::Finished {
             // Commands that outlived the recording have added their output and exit codes.
             self.copy(folder).await?;
             if status == OWN_FAILURE
+                && !self.is_job
                 && let Ok(result) = ResultFolder::open(&folder.path)
             {
                 explain_own_failure(&result)?;
@@ -264,7 +273,9 @@ impl Run {
             }
             _ => {}
         }
-        if overview.commands_running > 0 {
+        if overview.commands_running > 0 && self.is_job {
+            self.progress.note("Waiting for the job, which is still running; Ctrl-C ends it.");
+        } else if overview.commands_running > 0 {
             let nodes = counted(overview.commands_running as u64, "node");
             self.progress.note(format!(
                 "Waiting for the command, which is still running on {nodes}; Ctrl-C ends it."

@@ -4,17 +4,19 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum, value_parser};
-use fleetprof_shared::digest::random_bytes;
-use fleetprof_shared::plan::{OsText, Output, Plan, Sampling, StackMode, Timing, Window};
+use fleetprof_shared::plan::{OsText, Output, Plan, Sampling, StackMode, Target, Timing, Window};
 use fleetprof_shared::problem::Problem;
 use fleetprof_shared::time::FleetTime;
 
-use super::args::{SearchArgs, SelectionArgs, TicketArg};
+use super::args::SearchArgs;
 use super::collect_args::CollectArgs;
 use super::detach::DETACHED_FLAG;
+use super::place_args::PlaceArgs;
+use super::selection_args::SelectionArgs;
 use super::target_args::TargetArgs;
 use super::units;
-use crate::api::Order;
+use crate::api::{Order, new_recording_id};
+use crate::placement::Placement;
 
 const DEFAULT_STACK_BYTES: u32 = 16 << 10;
 
@@ -31,16 +33,14 @@ enum Stacks {
 #[derive(Args)]
 #[command(
     override_usage = "fleetprof record [OPTIONS] -- COMMAND...\n       \
-                      fleetprof record [OPTIONS] <--pid|--process|--cgroup|--container|--system-wide>",
+                      fleetprof record [OPTIONS] --job -- LAUNCHER... fleetprof exec PROGRAM...\n       \
+                      fleetprof record [OPTIONS] <--pid|--process|--cgroup|--container|--pod|--slurm-job|--system-wide>",
     after_help = "Durations read 90s, 1.5s, 500ms, 1h30m or 1:30:00. A bare number is seconds.\n\
                   The exit status is the command's; 2 for usage; 125 if fleetprof itself failed."
 )]
 pub struct RecordArgs {
-    /// Start N agents on this machine, named local-0, local-1...
-    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1000), conflicts_with = "ticket")]
-    pub local_nodes: Option<u16>,
     #[command(flatten)]
-    ticket: TicketArg,
+    pub place: PlaceArgs,
 
     #[command(flatten)]
     selection: SelectionArgs,
@@ -57,7 +57,7 @@ pub struct RecordArgs {
     /// Start after this long. The command begins at the start
     #[arg(help_heading = "When", long, value_name = "D", value_parser = units::duration, conflicts_with = "start_at")]
     start_in: Option<Duration>,
-    /// Run the command, but take no samples until a resume
+    /// Run the command, but take no samples until `fleetprof resume` or its own __itt_resume()
     #[arg(help_heading = "When", long)]
     start_paused: bool,
     /// Take no samples for this long after the start
@@ -69,6 +69,9 @@ pub struct RecordArgs {
     /// Sample only in this span after the start, such as 10s..20s; repeatable
     #[arg(help_heading = "When", long, value_name = "FROM..TO", value_parser = units::window)]
     window: Vec<Window>,
+    /// Hold only the last D on each node, and ship nothing until `fleetprof snapshot` or the end
+    #[arg(help_heading = "When", long, value_name = "D", value_parser = units::positive_duration)]
+    keep_last: Option<Duration>,
     /// End the command when the recording ends, rather than wait for it
     #[arg(help_heading = "When", long)]
     kill: bool,
@@ -88,6 +91,9 @@ pub struct RecordArgs {
     /// How much of the stack to copy at each sample, up to 64KiB [default: 16KiB]
     #[arg(help_heading = "What", long, value_name = "SIZE", value_parser = units::stack_size)]
     stack_size: Option<u32>,
+    /// Ignore the program's ITT calls: its pauses, frames and tasks
+    #[arg(help_heading = "What", long)]
+    no_markers: bool,
 
     /// A new or empty folder [default: a new fleetprof-NNN here]
     #[arg(help_heading = "Output", short = 'o', long, value_name = "DIR")]
@@ -113,22 +119,27 @@ pub struct RecordArgs {
 }
 
 impl RecordArgs {
-    /// `--local-nodes` says where plainly, and so wins over a ticket in the environment.
     pub fn standing_ticket(&self) -> Option<PathBuf> {
-        self.ticket.or_from_environment().filter(|_| self.local_nodes.is_none())
+        self.place.standing_ticket()
+    }
+
+    pub fn to_placement(&self) -> Result<Placement, Problem> {
+        self.place.to_placement(&self.selection, self.target.slurm_job.as_deref())
+    }
+
+    /// The Slurm job whose nodes stand for a selection.
+    pub fn unplaced_slurm_job(&self) -> Option<&str> {
+        self.target.slurm_job.as_deref().filter(|_| !self.selection.chooses_nodes())
     }
 
     pub fn to_order(&self) -> Result<Order, Problem> {
-        // An embedded agent is in this folder already, by whatever path the shell took.
-        let folder = self.standing_ticket().and(std::env::current_dir().ok());
-        let target = self
-            .target
-            .to_target(folder.map(|folder| OsText(folder.into())))
-            .map_err(Problem::usage)?;
-        self.check(target.is_launch()).map_err(Problem::usage)?;
+        // An agent on this machine is in this folder already, by whatever path the shell took.
+        let is_elsewhere = self.standing_ticket().is_some() || self.place.ssh;
+        let folder = std::env::current_dir().ok().filter(|_| is_elsewhere);
+        let target =
+            self.target.to_target(folder.map(|folder| OsText(folder.into())), self.place.job)?;
+        self.check(&target).map_err(Problem::usage)?;
         let search_dirs = self.search.folders(self.standing_ticket().is_none())?;
-        let suffix = u32::from_le_bytes(random_bytes()) >> 8;
-        let id = format!("{}-{suffix:06x}", jiff::Zoned::now().strftime("%Y%m%d-%H%M%S"));
         let words = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
         let plan = Plan {
             target,
@@ -142,6 +153,7 @@ impl RecordArgs {
                     Stacks::None => StackMode::None,
                 },
                 no_follow_children: self.target.no_follow_children,
+                no_markers: self.no_markers,
             },
             output: Output {
                 search_dirs: search_dirs.into_iter().map(|folder| OsText(folder.into())).collect(),
@@ -154,21 +166,48 @@ impl RecordArgs {
                 resume_after: self.resume_after,
                 duration: self.duration,
                 windows: self.window.clone(),
+                keep_last: self.keep_last,
             },
             kill: self.kill,
             require_all: self.require_all,
             grace: self.grace,
         };
         Ok(Order {
-            id: id.parse().map_err(Problem::failure)?,
+            id: new_recording_id(),
+            schedule: None,
+            absent: Vec::new(),
             plan,
             selection: self.selection.to_selection()?,
             command_line: words.filter(|word| !self.detached || word != DETACHED_FLAG).collect(),
         })
     }
 
-    fn check(&self, launches: bool) -> Result<(), &'static str> {
-        let is_standing = self.standing_ticket().is_some();
+    /// What each firing of a schedule orders, but for its ID.
+    pub fn to_scheduled_order(&self) -> Result<Order, Problem> {
+        let unfit = [
+            (self.keep_last.is_some(), "--keep-last"),
+            (self.start_at.is_some(), "--start-at"),
+            (self.start_in.is_some(), "--start-in"),
+            (self.result_dir.is_some(), "-o"),
+            (self.detach, "--detach"),
+        ];
+        let mut unfit =
+            unfit.into_iter().filter_map(|(is_given, option)| is_given.then_some(option));
+        match self.place.own_agents_option().or(unfit.next()) {
+            Some(option) => Err(Problem::usage(format!(
+                "a schedule starts each recording on its standing fleet, and keeps the result on the \
+                 coordinator; drop {option}"
+            ))),
+            None => self.to_order(),
+        }
+    }
+
+    fn check(&self, target: &Target) -> Result<(), &'static str> {
+        self.place.check(self.target.slurm_job.is_some())?;
+        let (launches, is_standing) = (target.is_launch(), self.standing_ticket().is_some());
+        let has_nodes = is_standing
+            || self.place.own_agents_option().is_some()
+            || self.target.slurm_job.is_some();
         let outlasts = |duration| {
             self.window.iter().any(|Window { from, to }| *from >= duration || *to > Some(duration))
         };
@@ -176,6 +215,15 @@ impl RecordArgs {
             || self.resume_after.or(self.duration).is_some()
             || !self.window.is_empty();
         let faults = [
+            (
+                target.is_job() && (self.selection.chooses_nodes() || self.require_all),
+                "the launcher chooses a job's hosts; drop the selection and --require-all",
+            ),
+            (
+                self.collect.multiple_runs && (target.is_job() || self.keep_last.is_some()),
+                "--multiple-runs counts whole runs of a command that fleetprof starts itself; drop it, or \
+                 drop --job and --keep-last",
+            ),
             (
                 self.collect.multiple_runs && !launches,
                 "--multiple-runs launches a command again and again; give one after --, or drop it",
@@ -186,7 +234,7 @@ impl RecordArgs {
                  or drop --start-paused, --resume-after, --duration and --window",
             ),
             (
-                self.kill && !launches,
+                self.kill && !target.has_command(),
                 "--kill ends only a command that fleetprof launched, and attached targets are never \
                  signalled; drop it",
             ),
@@ -200,8 +248,8 @@ impl RecordArgs {
                  to record on this machine instead, drop --ticket and unset FLEETPROF_TICKET",
             ),
             (
-                !is_standing && self.local_nodes.is_none() && self.selection.chooses_nodes(),
-                "a selection needs a fleet; give --ticket FILE, set FLEETPROF_TICKET, or use --local-nodes N",
+                !has_nodes && self.selection.chooses_nodes(),
+                "a selection needs a fleet; give --ticket FILE, set FLEETPROF_TICKET, or use --ssh or --local-nodes N",
             ),
             (
                 is_standing && self.detach && self.result_dir.is_some(),

@@ -1,23 +1,36 @@
 //! `serve`.
 
 use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use fleetprof_agent::StopSignals;
-use fleetprof_shared::files::{create_private_folder, lock_folder};
+use fleetprof_shared::files::{create_private_folder, lock_folder, read_if_present};
 use fleetprof_shared::names::host_name;
 use fleetprof_shared::problem::Problem;
+use fleetprof_shared::threads::blocking;
 use fleetprof_shared::ticket::Role;
 
-use super::args::ServeArgs;
+use super::output;
+use super::serve_args::{ServeArgs, Settings, Task};
 use crate::finalize::BinaryCache;
-use crate::fleet::Fleet;
-use crate::server::{Coordinator, Credentials, Store};
+use crate::fleet::{Fleet, review_period};
+use crate::server::monitoring::Monitor;
+use crate::server::publishing::Publisher;
+use crate::server::{Coordinator, Credentials, Store, schedules};
 
 pub async fn run(args: ServeArgs) -> Result<()> {
+    match args.into_task()? {
+        Task::Serve(settings) => serve(settings).await,
+        Task::PrintTicket { state, role } => print_ticket(&state, role),
+    }
+}
+
+async fn serve(settings: Settings) -> Result<()> {
     let mut signals = StopSignals::install()?;
-    let state = std::path::absolute(&args.state)?;
+    let state = std::path::absolute(&settings.state)?;
     let _lock = lock_folder(&state)?.ok_or_else(|| {
         Problem::usage(format!(
             "another fleetprof is using {}; stop it, or choose another --state",
@@ -26,8 +39,11 @@ pub async fn run(args: ServeArgs) -> Result<()> {
     })?;
     let results = state.join("recordings");
     create_private_folder(&results)?;
+    let (publish, folder) = (settings.publish, results.clone());
+    let publisher = blocking(|| publish.map(|it| Publisher::open(it, folder)).transpose()).await?;
+    let monitor = settings.metrics.map(|address| Monitor::bind(address, &results)).transpose()?;
     let coordinator = Coordinator::start(
-        args.listen,
+        settings.listen,
         Credentials::load_or_create(&state)?,
         Fleet::open(state.join("nodes.json"))?,
         Store::Many(results),
@@ -35,20 +51,62 @@ pub async fn run(args: ServeArgs) -> Result<()> {
     )
     .await?;
 
+    // First, so that no schedule prunes a result that is yet to be published.
+    publisher.map(|publisher| publisher.start(&coordinator)).transpose()?;
+    schedules::start(&coordinator, &state)?;
+
     let bound = coordinator.address()?;
-    let addresses = ticket_addresses(bound, &args.advertise);
+    let addresses = ticket_addresses(bound, &settings.advertise);
     tracing::info!("listening on UDP {bound}; the tickets say {}", addresses.join(" or "));
-    for role in [Role::Agent, Role::Operator] {
-        let path = state.join(role.ticket_file());
+    let copy = settings.agent_ticket.map(|path| (Role::Agent, path));
+    let own = [Role::Agent, Role::Operator].map(|role| (role, state.join(role.ticket_file())));
+    for (role, path) in copy.into_iter().chain(own) {
         coordinator.credentials.ticket(role, addresses.clone()).write(&path)?;
         tracing::info!("wrote {}", path.display());
     }
-    signals.next().await;
+    // Only now, so that whoever waits for good health finds the tickets.
+    if let Some(monitor) = monitor {
+        tokio::spawn(monitor.serve(coordinator.clone()));
+    }
+    // It ends before the connections do, since nodes that the coordinator leaves have not departed.
+    tokio::select! {
+        _ = signals.next() => {}
+        () = watch_departures(&coordinator, settings.forget_after) => {}
+    }
     tracing::info!(
         "stopping; recordings go on at their nodes, and are picked up at the next start"
     );
     coordinator.close(Duration::from_secs(1)).await;
     Ok(())
+}
+
+async fn watch_departures(coordinator: &Arc<Coordinator>, forget_after: Option<Duration>) {
+    loop {
+        tokio::time::sleep(review_period(forget_after)).await;
+        let coordinator = coordinator.clone();
+        let review = move || {
+            for name in coordinator.fleet.forget_departed(forget_after) {
+                tracing::info!(node = %name, "forgotten, having been away for --forget-after");
+                coordinator.node_changed(&name);
+            }
+            coordinator.fleet.save()
+        };
+        if let Err(error) = blocking(review).await {
+            tracing::warn!("{error:#}");
+        }
+    }
+}
+
+/// For a container, which has no other program to read a file with.
+fn print_ticket(state: &Path, role: Role) -> Result<()> {
+    let path = state.join(role.ticket_file());
+    let ticket = read_if_present(&path)?.ok_or_else(|| {
+        Problem::usage(format!(
+            "there is no {}; start `fleetprof serve` with this --state first",
+            path.display()
+        ))
+    })?;
+    output::emit(&String::from_utf8_lossy(&ticket))
 }
 
 fn ticket_addresses(bound: SocketAddr, advertised: &[(String, Option<u16>)]) -> Vec<String> {

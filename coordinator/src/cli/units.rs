@@ -37,6 +37,7 @@ fn seconds_in_units(mut text: &str) -> Option<f64> {
                 "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
                 "h" | "hr" | "hour" | "hours" => 3_600.0,
                 "d" | "day" | "days" => 86_400.0,
+                "w" | "week" | "weeks" => 604_800.0,
                 _ => return None,
             };
         text = rest.trim_start();
@@ -67,10 +68,27 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     Ok(Duration::from_nanos((seconds * 1e9).round() as u64))
 }
 
+pub fn frame_rate(text: &str) -> Result<f64, String> {
+    let rate = text.parse().ok().filter(|rate| (1e-6..=1e9).contains(rate));
+    rate.ok_or(
+        "give frames a second, from 1e-6 to 1e9, such as 60; for frames of 2s give 0.5".into(),
+    )
+}
+
 pub fn positive_duration(text: &str) -> Result<Duration, String> {
     Some(duration(text)?)
         .filter(|duration| !duration.is_zero())
         .ok_or_else(|| "it must be more than zero".into())
+}
+
+/// Results are deleted by this, so `30` and `3M` are not taken for seconds and minutes.
+pub fn age(text: &str) -> Result<Duration, String> {
+    let forms = "write an age of up to a year with its unit, such as 90min, 12h, 30d or 8w";
+    match leading_number(text.trim()) {
+        Some((count, "")) => Err(format!("that could be {count}d or {count}s; {forms}")),
+        Some((_, "M")) => Err(format!("that could be months or minutes; {forms}")),
+        _ => positive_duration(text).map_err(|_| forms.into()),
+    }
 }
 
 /// perf's `--delay` and older VTune's `-resume-after` count milliseconds.
@@ -147,6 +165,48 @@ pub fn stack_size(text: &str) -> Result<u32, String> {
     Ok((bytes as u32).next_multiple_of(8).min(65_528))
 }
 
+/// `GB` counts in thousands, and `GiB` and `G` in 1024s, as in `du`.
+pub fn disk_size(text: &str) -> Result<u64, String> {
+    let forms = "write a size with its unit, such as 500MB, 10GB or 1.5TiB";
+    let (count, unit) = leading_number(text.trim()).ok_or(forms)?;
+    let unit = unit.to_lowercase();
+    let scale = |(prefix, power)| match unit.strip_prefix(prefix)? {
+        "b" => Some(1000f64.powi(power)),
+        "" | "i" | "ib" => Some(1024f64.powi(power)),
+        _ => None,
+    };
+    let scale = "kmgtp".chars().zip(1..).find_map(scale).or((unit == "b").then_some(1.0));
+    Some((count * scale.ok_or(forms)?) as u64)
+        .filter(|bytes| *bytes > 0)
+        .ok_or_else(|| "it must be more than zero".into())
+}
+
+/// The sign is needed, since 0.5 or 10 could be a fraction or a number of nodes.
+pub fn percentage(text: &str) -> Result<f64, String> {
+    growth(text).ok().filter(|percent| *percent <= 100.0).ok_or_else(|| {
+        "write a percentage above 0 and up to 100, with its sign, such as 10%".into()
+    })
+}
+
+/// A percentage that may be over 100.
+pub fn growth(text: &str) -> Result<f64, &'static str> {
+    let percent = text.trim().strip_suffix('%').and_then(plain_number);
+    percent.filter(|it| *it > 0.0).ok_or("write a percentage above 0, with its sign, such as 10%")
+}
+
+/// Exactly, and as [`duration`] reads it.
+pub fn written_duration(ns: i64) -> String {
+    let (mut text, mut rest) = (String::new(), ns);
+    for (unit, seconds) in [('d', 86_400), ('h', 3_600), ('m', 60)] {
+        let size = seconds * 1_000_000_000;
+        if rest >= size {
+            text += &format!("{}{unit}", rest / size);
+            rest %= size;
+        }
+    }
+    if rest > 0 || text.is_empty() { format!("{text}{}s", rest as f64 / 1e9) } else { text }
+}
+
 pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
     let whole = if text.starts_with(':') { format!("0.0.0.0{text}") } else { text.to_owned() };
     let found = whole.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
@@ -200,6 +260,12 @@ mod tests {
     }
 
     #[test]
+    fn an_age_is_never_read_as_shorter_than_it_may_have_been_meant() {
+        assert_eq!(["30d", "3m"].map(age), [2_592_000, 180].map(|it| Ok(Duration::from_secs(it))));
+        assert!(["30", "3M", "3mo", "0d"].into_iter().all(|text| age(text).is_err()));
+    }
+
+    #[test]
     fn windows() {
         let seconds = Duration::from_secs_f64;
         assert_eq!(window("0.5..1.5s"), Ok(Window { from: seconds(0.5), to: Some(seconds(1.5)) }));
@@ -224,6 +290,22 @@ mod tests {
                 .into_iter()
                 .all(|text| hours_away(text).is_err())
         );
+    }
+
+    #[test]
+    fn a_duration_is_written_as_it_is_read() {
+        for text in ["0s", "1.5s", "10m", "1h30m", "7d", "1d1s"] {
+            assert_eq!(written_duration(duration(text).unwrap().as_nanos() as i64), text);
+        }
+    }
+
+    #[test]
+    fn disk_sizes_and_shares_need_their_unit() {
+        let sizes = ["10GB", "1.5 KiB", "2M", "7b"].map(disk_size);
+        assert_eq!(sizes, [Ok(10_000_000_000), Ok(1536), Ok(2 << 20), Ok(7)]);
+        assert!(["10", "0GB", "GB", "-1GB", "1GBs"].into_iter().all(|it| disk_size(it).is_err()));
+        assert_eq!(["10%", "0.5%"].map(percentage), [Ok(10.0), Ok(0.5)]);
+        assert!(["10", "0.1", "0%", "101%", "nan%"].into_iter().all(|it| percentage(it).is_err()));
     }
 
     #[test]

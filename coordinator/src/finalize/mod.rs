@@ -4,8 +4,10 @@
 //! following a live recording and replaying it later give the same ones.
 
 mod cache;
+mod coverage;
 mod frames;
 mod live;
+mod markers;
 mod names;
 mod node;
 mod offline;
@@ -19,6 +21,7 @@ mod segment;
 mod stacks;
 mod streams;
 mod tally;
+mod tenancy;
 mod wait_kinds;
 
 pub(crate) use cache::BinaryCache;

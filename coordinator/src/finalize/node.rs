@@ -8,7 +8,7 @@ use fleetprof_results::Text;
 use fleetprof_results::compact::{TextId, Texts};
 use fleetprof_results::render::duration;
 use fleetprof_results::tables::{EventRow, NodeRow, RegionRow, WindowRow};
-use fleetprof_shared::batch::{Batch, BatchKey, TIME_ROUNDING};
+use fleetprof_shared::batch::{Batch, BatchKey, Markers, TIME_ROUNDING};
 use fleetprof_shared::clock::ClockMap;
 use fleetprof_shared::messages::{Armed, CommandState};
 use fleetprof_shared::plan::StackMode;
@@ -16,10 +16,13 @@ use fleetprof_shared::time::{FleetTime, NodeTime, Span, clip, nanos, push_merged
 
 use rustc_hash::FxHashMap;
 
+use super::coverage::{Coverage, Planned, total_ns};
+use super::markers::MarkerTrack;
 use super::readings::{Circumstances, Readings};
 use super::segment::{Meaning, Segment};
 use super::streams::Streams;
 use super::tally::Tally;
+use super::tenancy::Tenancy;
 use crate::raw_log::{NodeRecord, Outcome, SelectedNode};
 
 /// A record that reached its ring very late may be this much older than its batch.
@@ -37,22 +40,29 @@ pub struct NodeTrack {
     /// The counts so far. The rest is filled in by [`Self::row`].
     pub tally: Tally,
     pub readings: Readings,
+    pub markers: MarkerTrack,
+    pub tenancy: Tenancy,
     armed: Option<Armed>,
     outcome: Outcome,
     clock: Option<ClockMap>,
     /// Batches that end after the last knot, so that their fleet times could still change.
     waiting: VecDeque<(BatchKey, Batch)>,
     segment: Segment,
-    windows: Vec<Span<FleetTime>>,
+    covered: Coverage,
     throttled: Vec<Span<FleetTime>>,
-    clock_error: Option<Duration>,
     damage: Option<String>,
     /// The log ends before the recording did.
     pub is_cut_short: bool,
 }
 
 impl NodeTrack {
-    pub fn new(index: usize, node: SelectedNode, stacks: StackMode, texts: &mut Texts) -> Self {
+    /// It is at `index` among so many `nodes`.
+    pub fn new(
+        (index, nodes): (usize, usize),
+        node: SelectedNode,
+        stacks: StackMode,
+        texts: &mut Texts,
+    ) -> Self {
         let text = |text: String| (!text.is_empty()).then(|| text.into());
         Self {
             index,
@@ -63,20 +73,21 @@ impl NodeTrack {
                 host: text(node.facts.host),
                 labels: node.labels,
                 cpu_model: text(node.facts.cpu_model),
-                cpus: Some(node.facts.cpus.into()),
+                cpus: Some(node.facts.cpus.into()).filter(|count| *count > 0),
                 kernel: text(node.facts.kernel),
                 stacks: stacks.name().into(),
                 ..NodeRow::default()
             }),
             readings: Readings::new(node.name.as_str().into()),
+            markers: MarkerTrack::new(node.name.as_str().into(), (index, nodes)),
+            tenancy: Tenancy::default(),
             armed: None,
             outcome: Outcome::default(),
             clock: None,
             waiting: VecDeque::new(),
             segment: Segment::default(),
-            windows: Vec::new(),
+            covered: Coverage::default(),
             throttled: Vec::new(),
-            clock_error: None,
             damage: None,
             is_cut_short: false,
         }
@@ -92,9 +103,13 @@ impl NodeTrack {
                 (self.armed, self.readings.events) = (Some(armed.clone()), armed.events.clone());
             }
             NodeRecord::Knot(knot) => {
-                self.clock.get_or_insert_with(|| ClockMap::new(*knot)).push(*knot)
+                self.clock.get_or_insert_with(|| ClockMap::new(*knot)).push(*knot);
+                self.tenancy.note_knot(knot.fleet);
             }
-            NodeRecord::Outcome(outcome) => self.outcome = outcome.clone(),
+            NodeRecord::Outcome(outcome) => {
+                self.tenancy.note_all_stored(self.outcome.all_stored, outcome.all_stored);
+                self.outcome = outcome.clone();
+            }
             NodeRecord::Batch { bytes, .. } => self.tally.row.wire_bytes += bytes.len() as i64,
         }
     }
@@ -110,13 +125,12 @@ impl NodeTrack {
     pub fn write_batches(
         &mut self,
         at_end: bool,
-        planned: &[Span<FleetTime>],
+        planned: &Planned,
         streams: &mut Streams,
     ) -> Result<()> {
         let Some(mut clock) = self.clock.take() else {
             while let Some((_, batch)) = self.waiting.pop_front_if(|_| at_end) {
-                self.damage.get_or_insert("its clock was never measured".into());
-                self.tally.row.lost_samples += batch.samples.len() as i64;
+                self.lose(&batch, "its clock was never measured".into());
             }
             return Ok(());
         };
@@ -124,6 +138,15 @@ impl NodeTrack {
         while let Some((key, batch)) =
             self.waiting.pop_front_if(|(_, batch)| at_end || batch.account.until <= frozen)
         {
+            self.tenancy.add(&batch, &clock);
+            if clock.to_fleet(batch.account.until) < planned.horizon {
+                // It is here only for the dictionary entries that later batches use.
+                match self.segment.extend(self.index, key, &batch, streams) {
+                    Ok(binaries) => self.tally.binaries.extend(binaries),
+                    Err(error) => drop(self.damage.get_or_insert(format!("{error:#}"))),
+                }
+                continue;
+            }
             self.tally.add_batch(&batch);
             for span in &batch.throttled {
                 let start = clock.to_fleet(span.start);
@@ -137,23 +160,28 @@ impl NodeTrack {
                     Span::new(joined.unwrap_or(start), clock.to_fleet(span.end) + TIME_ROUNDING),
                 );
             }
-            self.readings.add(&batch, &clock, planned, streams)?;
-            match self.segment.extend(self.index, key, &batch, streams) {
+            self.readings.add(&batch, &clock, &planned.windows, streams)?;
+            let checked = MarkerTrack::check(&batch);
+            match checked.and_then(|()| self.segment.extend(self.index, key, &batch, streams)) {
                 Ok(binaries) => {
                     self.tally.binaries.extend(binaries);
-                    self.cover(&batch.account.covered, &clock, planned);
-                    self.count_time(&batch.account.counted_cpu, &clock, planned);
+                    self.covered.add(&batch, &clock, planned);
+                    self.count_time(&batch.account.counted_cpu, &clock, &planned.windows);
+                    self.markers.add((key, &batch.markers), &clock, planned, streams)?;
                     self.write_samples(&batch, &clock, streams);
                 }
-                Err(error) => {
-                    self.damage.get_or_insert(format!("{error:#}"));
-                    self.tally.row.lost_samples += batch.samples.len() as i64;
-                }
+                Err(error) => self.lose(&batch, format!("{error:#}")),
             }
             clock.forget_before(batch.account.until - STRAGGLERS);
         }
         self.clock = Some(clock);
         Ok(())
+    }
+
+    fn lose(&mut self, batch: &Batch, cause: String) {
+        self.damage.get_or_insert(cause);
+        self.tally.row.lost_samples += batch.samples.len() as i64;
+        self.markers.lose(&batch.markers.gating);
     }
 
     /// A reading that straddles a window's edge is shared out by time.
@@ -172,54 +200,47 @@ impl NodeTrack {
         }
     }
 
-    fn cover(&mut self, enabled: &[Span<NodeTime>], clock: &ClockMap, planned: &[Span<FleetTime>]) {
-        for span in enabled {
-            let on_fleet = Span::new(clock.to_fleet(span.start), clock.to_fleet(span.end));
-            for window in clip(planned, on_fleet) {
-                push_merged(&mut self.windows, window);
-                // The margins are cut away, so their error is no part of the bound.
-                let kept = Span::new(
-                    span.start + window.start.since(on_fleet.start),
-                    span.end - on_fleet.end.since(window.end),
-                );
-                self.clock_error =
-                    self.clock_error.max(Some(clock.error_over(kept) + TIME_ROUNDING));
-            }
-        }
-    }
-
     fn write_samples(&mut self, batch: &Batch, clock: &ClockMap, streams: &mut Streams) {
         // Rounding must not carry a sample past the span that its batch has reported.
         let latest = batch.account.until - Duration::from_nanos(2);
         let (mut kept, mut to_fleet, mut window) =
             (Vec::with_capacity(batch.samples.len()), clock.converter(), Span::default());
-        for sample in &batch.samples {
-            let time = to_fleet(sample.time.min(latest));
+        let (Markers { tags, labels, .. }, covered) = (&batch.markers, &mut self.covered);
+        for (index, sample) in batch.samples.iter().enumerate() {
+            let (time, tag) = (to_fleet(sample.time.min(latest)), tags.get(index));
+            let is_resumed = tag.is_some_and(|tag| tag.is_resumed);
             if matches!(self.segment.meaning_of(sample), Meaning::Blocked | Meaning::Queued) {
-                let parts = clip(
-                    &self.windows,
-                    Span::new(time, time + Duration::from_nanos(sample.weight)),
-                );
-                kept.extend(parts.map(|part| (sample, part.start, part.end.0 - part.start.0)));
+                let span = Span::new(time, time + Duration::from_nanos(sample.weight));
+                let gated = Vec::from_iter(clip(&covered.standby, span).filter(|_| is_resumed));
+                gated.iter().for_each(|part| covered.note_resumed(part.start));
+                let parts = gated.into_iter().chain(clip(&covered.windows, span));
+                kept.extend(parts.map(|it| (sample, it.start, it.end.0 - it.start.0, None)));
                 continue;
             }
             if !window.contains(time) {
-                let next = self.windows.partition_point(|window| window.end <= time);
-                window = self.windows.get(next).copied().unwrap_or_default();
+                let next = covered.windows.partition_point(|window| window.end <= time);
+                window = covered.windows.get(next).copied().unwrap_or_default();
             }
-            if window.contains(time) {
-                kept.push((sample, time, sample.weight as i64));
+            if !window.contains(time) {
+                if !is_resumed || !covered.standby.iter().any(|span| span.contains(time)) {
+                    continue;
+                }
+                covered.note_resumed(time);
             }
+            kept.push((sample, time, sample.weight as i64, tag));
         }
         let leaves: Vec<_> = kept.iter().map(|(sample, ..)| self.segment.leaf_of(sample)).collect();
         let mut rows = kept.into_iter().zip(streams.stacks.numbers(&leaves));
         while rows.len() > 0 {
-            let (group, mut places) = (streams.samples(), FxHashMap::default());
-            for ((sample, time, weight), stack_id) in rows.by_ref().take(group.room()) {
+            let ((group, texts), mut places) = (streams.samples(), FxHashMap::default());
+            for ((sample, time, weight, tag), stack_id) in rows.by_ref().take(group.room()) {
                 let place = places
                     .entry((sample.thread, sample.event, sample.running))
                     .or_insert_with(|| group.place_of(self.segment.origin_of(sample, self.name)));
                 group.push(*place, time.0, sample.cpu, weight, stack_id);
+                if let Some(it) = tag.and_then(|tag| self.markers.enclosing(*tag, labels, texts)) {
+                    group.enclose_last(it);
+                }
                 if self.segment.meaning_of(sample) == Meaning::CpuTime {
                     let sampled = &mut self.tally.row.sampled_cpu_ns;
                     *sampled = sampled.saturating_add(weight);
@@ -229,25 +250,43 @@ impl NodeTrack {
     }
 
     /// A node that had nothing to sample has covered nothing, or it would pass for an idle one.
-    fn windows(&self) -> &[Span<FleetTime>] {
-        if self.unmatched().is_some() { &[] } else { &self.windows }
+    fn windows(&self, planned: &[Span<FleetTime>]) -> Vec<Span<FleetTime>> {
+        let covered = self.tenancy.fill(&self.covered.windows, planned);
+        clip(&covered, self.tenancy.whole_stay()).filter(|_| self.unmatched().is_none()).collect()
+    }
+
+    /// With those of standby, in order, and whether each is one of those.
+    fn all_windows(&self, planned: &[Span<FleetTime>]) -> Vec<(Span<FleetTime>, bool)> {
+        let plain = self.windows(planned).into_iter().map(|window| (window, false));
+        let mut all = Vec::from_iter(plain.chain(self.covered.gated().map(|span| (span, true))));
+        all.sort_by_key(|(window, _)| window.start);
+        all
     }
 
     fn unmatched(&self) -> Option<&String> {
         self.outcome.unmatched.as_ref().filter(|_| self.tally.row.samples == 0)
     }
 
-    pub fn window_rows(&self) -> impl Iterator<Item = WindowRow> {
-        self.windows().iter().map(|window| WindowRow {
-            node: self.tally.row.node.clone(),
-            start_ns: window.start.0,
-            end_ns: window.end.0,
-            ..WindowRow::default()
-        })
+    pub fn window_rows(&self, planned: &[Span<FleetTime>]) -> Vec<WindowRow> {
+        let windows = self.all_windows(planned);
+        let of_rank = |(rank, stay): (Option<u32>, Span<FleetTime>)| {
+            windows.iter().filter_map(move |(window, gated)| {
+                window.overlap(&stay).map(|window| WindowRow {
+                    node: self.tally.row.node.clone(),
+                    rank: rank.map(i64::from),
+                    start_ns: window.start.0,
+                    end_ns: window.end.0,
+                    gated: *gated,
+                })
+            })
+        };
+        self.tenancy.stays().flat_map(of_rank).collect()
     }
 
     pub fn throttle_rows(&self) -> impl Iterator<Item = RegionRow> {
-        self.throttled.iter().flat_map(|span| clip(self.windows(), *span)).map(|span| RegionRow {
+        let windows = Vec::from_iter(self.all_windows(&[]).into_iter().map(|(window, _)| window));
+        let spans = Vec::from_iter(self.throttled.iter().flat_map(|span| clip(&windows, *span)));
+        spans.into_iter().map(|span| RegionRow {
             node: Some(self.tally.row.node.clone()),
             kind: "throttled".into(),
             start_ns: span.start.0,
@@ -262,7 +301,7 @@ impl NodeTrack {
     }
 
     pub fn event_rows(&self) -> impl Iterator<Item = EventRow> {
-        let end = self.windows.last().map(|window| window.end + EXIT_SLACK);
+        let end = self.covered.windows.last().map(|window| window.end + EXIT_SLACK);
         let has_succeeded =
             matches!(self.outcome.command, CommandState::Exited { status: 0, killed: false, .. });
         self.readings.event_rows(Circumstances {
@@ -280,16 +319,17 @@ impl NodeTrack {
         let troubles = self.outcome.trouble.iter().chain(&self.damage).filter(is_untold);
         let stated = self.armed.iter().flat_map(|armed| &armed.warnings).chain(troubles);
         let alive = Span::new(FleetTime(0), self.exit_time().unwrap_or(FleetTime::NEVER));
-        let lateness = self.readings.lateness(self.windows(), alive);
+        let lateness = self.readings.lateness(&self.windows(&[]), alive);
         let warnings = stated
             .chain(&self.tally.warnings)
             .chain(&lateness)
             .map(|text| text.as_str().into())
             .collect();
-        NodeRow {
+        let covered_ns = self.all_windows(planned).iter().map(|(it, _)| total_ns(&[*it])).sum();
+        self.markers.complete(NodeRow {
             status: match reason {
                 None => "complete".into(),
-                Some(_) if self.windows().is_empty() => "missing".into(),
+                Some(_) if covered_ns == 0 => "missing".into(),
                 Some(_) => "partial".into(),
             },
             reason: reason.map(Text::from),
@@ -300,12 +340,13 @@ impl NodeTrack {
                 .map(|armed| armed.frequency_hz.into())
                 .filter(|hertz| *hertz > 0),
             clock_offset_ns: knot.map(|knot| knot.wall_offset_ns()),
-            clock_error_ns: self.clock_error.map(nanos).or(knot.map(|knot| knot.error_ns)),
-            covered_ns: total_ns(self.windows()),
+            clock_error_ns: self.covered.clock_error.map(nanos).or(knot.map(|knot| knot.error_ns)),
+            covered_ns,
             exit_code: self.outcome.exit_code().map(i64::from),
+            job_size: self.tenancy.job_size.map(i64::from),
             warnings,
             ..self.tally.row.clone()
-        }
+        })
     }
 
     /// Why the node lacks part of what was planned, if it does.
@@ -321,7 +362,12 @@ impl NodeTrack {
             );
         }
         let never_began = self.armed.is_none() || *command == CommandState::NeverRan;
-        if self.windows == planned && !never_began {
+        // Before its first rank came, a node of a job had nothing to miss.
+        let planned = &Vec::from_iter(clip(planned, self.tenancy.whole_stay()));
+        let windows = &self.windows(planned);
+        // Nothing says how much standby there should have been, but for the node itself.
+        let lacks_standby = !all_stored && self.covered.gated().next().is_some();
+        if windows == planned && !never_began && !lacks_standby {
             return None;
         }
         let cause = match refusal
@@ -334,21 +380,17 @@ impl NodeTrack {
             None if self.armed.is_none() => "it was offline",
             None if never_began => "it did not hear of the start until the recording was over",
             None if !all_stored => "it went offline before handing over its last samples",
-            None if self.windows.first().map(|w| w.start) > planned.first().map(|w| w.start) => {
+            None if windows.first().map(|w| w.start) > planned.first().map(|w| w.start) => {
                 "it started late"
             }
             None => "it heard of a resume late",
         };
-        Some(match self.windows.is_empty() {
+        Some(match windows.is_empty() || windows == planned {
             true => cause.to_owned(),
             false => format!(
                 "lacks {}, because {cause}",
-                duration(total_ns(planned) - total_ns(&self.windows))
+                duration(total_ns(planned) - total_ns(windows))
             ),
         })
     }
-}
-
-pub fn total_ns(spans: &[Span<FleetTime>]) -> i64 {
-    spans.iter().map(|span| span.end.0 - span.start.0).sum()
 }

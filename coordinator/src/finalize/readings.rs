@@ -14,7 +14,7 @@ use fleetprof_shared::clock::ClockMap;
 use fleetprof_shared::collection::{EventInfo, Method};
 use fleetprof_shared::time::{FleetTime, NodeTime, Span, clip, push_merged};
 
-use super::node::total_ns;
+use super::coverage::total_ns;
 
 use super::streams::Streams;
 
@@ -23,8 +23,8 @@ pub struct Readings {
     pub events: Vec<EventInfo>,
     /// By the event's place, for those that have been read.
     totals: BTreeMap<usize, Count>,
-    /// By window, function and module.
-    calls: BTreeMap<(FleetTime, Text, Text), CallRow>,
+    /// By window, rank, function and module.
+    calls: BTreeMap<(FleetTime, Option<i64>, Text, Text), CallRow>,
     /// What the totals are of.
     read: Vec<Span<FleetTime>>,
 }
@@ -98,11 +98,12 @@ impl Readings {
         }
         let (node, name, start_ns, end_ns) =
             (self.node.clone(), Text::from(&*event.name), span.start.0, span.end.0);
+        let rank = reading.rank.map(i64::from);
         match (event.method, window?) {
             (Method::Sampled, _) => None,
             (Method::Counted, _) => Some(CounterRow {
                 node,
-                rank: None,
+                rank,
                 event: name,
                 start_ns,
                 end_ns,
@@ -115,12 +116,13 @@ impl Readings {
                 let module = Text::from(event.module.as_deref().unwrap_or_default());
                 let first = CallRow {
                     node,
+                    rank,
                     function: name.clone(),
                     module: module.clone(),
                     start_ns,
                     ..CallRow::default()
                 };
-                let row = self.calls.entry((window.start, name, module)).or_insert(first);
+                let row = self.calls.entry((window.start, rank, name, module)).or_insert(first);
                 (row.end_ns, row.calls) = (end_ns, row.calls.saturating_add_unsigned(value));
                 None
             }
@@ -259,7 +261,11 @@ mod tests {
             Readings { events: runs.iter().map(event).collect(), ..Readings::new("n".into()) };
         for &(event, span, [value, enabled_ns, running_ns]) in readings {
             let count = Count { value, enabled_ns, running_ns };
-            all.add_reading(&Reading { event, span: Span::default(), count }, span, planned);
+            all.add_reading(
+                &Reading { event, span: Span::default(), count, rank: None },
+                span,
+                planned,
+            );
         }
         all
     }

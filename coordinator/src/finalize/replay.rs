@@ -5,25 +5,30 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use fleetprof_results::compact::TextId;
-use fleetprof_results::tables::{RecordingRow, RegionRow, Table};
+use fleetprof_results::tables::{NodeRow, RecordingRow, RegionRow, Table};
 use fleetprof_results::{StagedTable, TableWriter};
 use fleetprof_shared::batch::{Batch, names_in};
-use fleetprof_shared::time::{FleetTime, Span};
+use fleetprof_shared::plan::Plan;
+use fleetprof_shared::time::FleetTime;
 use fleetprof_shared::timeline::{Edit, Timeline};
 
 use rustc_hash::FxHashMap;
 
+use super::coverage::Planned;
 use super::names::{Names, Shelves};
 use super::node::NodeTrack;
 use super::parallel;
 use super::progress::{Progress, Work};
 use super::streams::{Closed, Streams};
-use crate::raw_log::{LogReader, NodeRecord, Record};
+use crate::raw_log::{LogReader, NodeRecord, Record, SelectedNode};
 
 /// The log is taken in waves, whose batches are decoded at once and whose new frames are named at
 /// once. These bound a wave's memory.
 const WAVE_BYTES: u64 = 1 << 20;
 const WAVE_BATCHES: usize = 32;
+
+/// Region IDs interleave the nodes, whose number a job learns only as it goes.
+const MOST_JOB_NODES: usize = 1 << 20;
 
 /// What a replay needs besides the log.
 #[derive(Clone, Default)]
@@ -39,16 +44,23 @@ pub struct Settings {
 pub struct Replay {
     result: PathBuf,
     recording: String,
+    schedule: Option<String>,
     log: LogReader,
     timeline: Option<Timeline>,
-    windows: Vec<Span<FleetTime>>,
+    plan: Plan,
+    planned: Planned,
+    /// Where a `--keep-last` result begins, once its end is known.
+    horizon: Option<FleetTime>,
+    has_batches: bool,
     marks: Vec<RegionRow>,
     nodes: Vec<NodeTrack>,
     /// Each node's place in `nodes`, by its name.
     places: FxHashMap<TextId, usize>,
     /// `None` once closed.
     streams: Option<Streams>,
-    /// The log has samples or knots that came after that.
+    /// From then until the first summaries.
+    regions: Option<TableWriter<RegionRow>>,
+    /// The log has samples or knots that came after that, or an end that moved the horizon.
     has_late_data: bool,
     progress: Arc<Progress>,
 }
@@ -67,32 +79,47 @@ impl Replay {
         progress.update(|work| *work = Work::default());
         let mut streams = Streams::create(result, &recording, names, progress.clone())?;
 
-        let mut ahead = LogReader::open(result)?;
+        let (mut ahead, mut end) = (LogReader::open(result)?, FleetTime::NEVER);
         while let Some(record) = ahead.next_before(length)? {
-            if let Record::Node(node, NodeRecord::Batch { key, bytes }) = record
-                && let Ok((modules, late_names)) = names_in(&bytes)
-            {
-                streams.learn((node, key.incarnation), &modules, &late_names);
+            match record {
+                Record::Node(node, NodeRecord::Batch { key, bytes }) => {
+                    let (modules, late_names) = names_in(&bytes).unwrap_or_default();
+                    streams.learn((node, key.incarnation), &modules, &late_names);
+                }
+                Record::Edited(Edit::End(at)) => end = end.min(at),
+                _ => {}
             }
         }
-        let track = |(index, node)| {
-            NodeTrack::new(index, node, header.plan.sampling.stacks, &mut streams.texts)
-        };
-        let nodes: Vec<_> = header.nodes.into_iter().enumerate().map(track).collect();
-        let this = Self {
+        let keep_last = header.plan.timing.keep_last.filter(|_| end < FleetTime::NEVER);
+        let mut this = Self {
             result: result.to_owned(),
             recording,
+            schedule: header.schedule,
             log,
             timeline: None,
-            windows: Vec::new(),
+            plan: header.plan,
+            planned: Planned::default(),
+            horizon: keep_last.map(|keep| end - keep),
+            has_batches: false,
             marks: Vec::new(),
-            places: nodes.iter().map(|node| node.name).zip(0..).collect(),
-            nodes,
+            places: FxHashMap::default(),
+            nodes: Vec::new(),
             streams: Some(streams),
+            regions: None,
             has_late_data: false,
             progress,
         };
+        let count = header.nodes.len();
+        header.nodes.into_iter().for_each(|node| this.add_node(node, count));
         Ok((this, ahead.position()))
+    }
+
+    fn add_node(&mut self, node: SelectedNode, among: usize) {
+        let Some(streams) = &mut self.streams else { return self.has_late_data = true };
+        let place = (self.nodes.len(), among);
+        let track = NodeTrack::new(place, node, self.plan.sampling.stacks, &mut streams.texts);
+        self.places.insert(track.name, place.0);
+        self.nodes.push(track);
     }
 
     /// Whether rows that are already written would now be different, which takes a new replay.
@@ -141,8 +168,10 @@ impl Replay {
     ) -> Result<()> {
         match record {
             Record::Started(timeline) => {
-                self.windows = self.timeline.insert(timeline.clone()).windows()
+                self.timeline = Some(timeline.clone());
+                self.replan();
             }
+            Record::Joined(node) => self.add_node(node.clone(), MOST_JOB_NODES),
             Record::Edited(edit) => self.edit(*edit)?,
             Record::Marked { at, name } => self.marks.push(RegionRow {
                 kind: "mark".into(),
@@ -152,8 +181,10 @@ impl Replay {
                 ..RegionRow::default()
             }),
             Record::Node(index, record) => {
-                let node =
-                    self.nodes.get_mut(*index).context("the raw log names a node that it lacks")?;
+                let Some(node) = self.nodes.get_mut(*index) else {
+                    ensure!(self.has_late_data, "the raw log names a node that it lacks");
+                    return Ok(());
+                };
                 node.take(record);
                 let Some(streams) = &mut self.streams else {
                     self.has_late_data |=
@@ -166,10 +197,14 @@ impl Replay {
                         streams.learn((*index, key.incarnation), &batch.modules, &batch.late_names);
                     }
                     node.take_batch(*key, batch);
+                    self.has_batches = true;
                 }
-                node.write_batches(false, &self.windows, streams)?;
+                node.write_batches(false, &self.planned, streams)?;
             }
-            Record::Header(_) | Record::CancelAt(_) | Record::KillOrdered => {}
+            Record::Header(_)
+            | Record::CancelAt(_)
+            | Record::KillOrdered
+            | Record::LauncherExited(_) => {}
         }
         Ok(())
     }
@@ -178,8 +213,18 @@ impl Replay {
         let timeline =
             self.timeline.as_mut().context("the raw log edits a timeline that it lacks")?;
         timeline.apply(edit);
-        self.windows = timeline.windows();
+        self.replan();
         Ok(())
+    }
+
+    fn replan(&mut self) {
+        let Some(timeline) = &self.timeline else { return };
+        let horizon = timeline.end().zip(self.plan.timing.keep_last).map(|(end, keep)| end - keep);
+        if horizon.is_some_and(|new| self.horizon.is_none_or(|known| new < known)) {
+            self.horizon = horizon;
+            self.has_late_data |= self.has_batches;
+        }
+        self.planned = Planned::by(timeline, self.horizon.unwrap_or_default());
     }
 
     fn settle(&mut self, at_end: bool) -> Result<()> {
@@ -194,12 +239,16 @@ impl Replay {
         if let Some(streams) = &mut self.streams {
             self.nodes
                 .iter_mut()
-                .try_for_each(|node| node.write_batches(true, &self.windows, streams))?;
+                .try_for_each(|node| node.write_batches(true, &self.planned, streams))?;
         }
         self.settle(true)?;
         let Some(streams) = self.streams.take() else { return Ok(None) };
         self.nodes.iter_mut().for_each(|node| node.tally.close(&streams.frames.names));
-        let mut closed = streams.close()?;
+        let (mut closed, regions) = streams.close()?;
+        self.regions = Some(regions);
+        closed.tables.push(
+            self.stage(self.nodes.iter().flat_map(|node| node.markers.time_rows()).collect())?,
+        );
         closed.tables.push(
             self.stage(self.nodes.iter().flat_map(|node| node.readings.call_rows()).collect())?,
         );
@@ -213,7 +262,7 @@ impl Replay {
         let ends = self
             .nodes
             .iter()
-            .flat_map(NodeTrack::window_rows)
+            .flat_map(|node| node.window_rows(&[]))
             .map(|window| FleetTime(window.end_ns));
         self.edit(Edit::End(ends.max().unwrap_or(start)))
     }
@@ -223,29 +272,34 @@ impl Replay {
         let timeline = self.timeline.as_ref().context("the recording never started")?;
         let end = timeline.end().context("the recording has not ended")?;
         // A mark that was scheduled for after the end never happened.
-        self.marks.retain(|mark| mark.start_ns <= end.0);
+        self.marks.retain(|mark| (self.planned.horizon.0..=end.0).contains(&mark.start_ns));
         self.marks.sort_by_key(|mark| mark.start_ns);
-        let nodes: Vec<_> = self.nodes.iter().map(|node| node.row(&self.windows)).collect();
+        let (planned, mut tracks) = (&self.planned.windows, Vec::from_iter(&self.nodes));
+        if self.plan.target.is_job() {
+            // They joined in any order.
+            tracks.sort_by_key(|node| node.tenancy.lowest_rank().unwrap_or(u32::MAX));
+        }
+        let row =
+            |(node, node_index): (&&NodeTrack, _)| NodeRow { node_index, ..node.row(planned) };
+        let nodes = Vec::from_iter(tracks.iter().zip(0..).map(row));
         let recording = RecordingRow {
-            schedule: None,
-            start_ns: timeline.start().0,
+            schedule: self.schedule.as_deref().map(Into::into),
+            start_ns: self.plan.timing.kept_from(timeline).0,
             end_ns: end.0,
             state: "finished".into(),
             covered_node_ns: nodes.iter().map(|node| node.covered_ns).sum(),
         };
-        let tables = vec![
-            self.stage(
-                self.marks
-                    .iter()
-                    .cloned()
-                    .chain(self.nodes.iter().flat_map(NodeTrack::throttle_rows))
-                    .collect(),
-            )?,
-            self.stage(self.nodes.iter().flat_map(NodeTrack::window_rows).collect())?,
+        let mut tables = vec![
+            self.stage(tracks.iter().flat_map(|node| node.window_rows(planned)).collect())?,
             self.stage(self.nodes.iter().flat_map(NodeTrack::event_rows).collect())?,
             self.stage(nodes)?,
             self.stage(vec![recording.clone()])?,
         ];
+        if let Some(mut regions) = self.regions.take() {
+            let throttles = self.nodes.iter().flat_map(NodeTrack::throttle_rows);
+            self.marks.drain(..).chain(throttles).try_for_each(|row| regions.push(row))?;
+            tables.push(regions.close()?);
+        }
         Ok((tables, recording))
     }
 

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use fleetprof_results::compact::{Origin, TextId};
-use fleetprof_shared::batch::{Batch, BatchKey, GeneratedCode, Module, Pid, Sample, Tid};
+use fleetprof_shared::batch::{Batch, BatchKey, GeneratedCode, Module, Pid, Sample, Thread, Tid};
 use fleetprof_shared::collection::{CPU_CLOCK, OFF_CPU, RUN_QUEUE};
 
 use super::frames::{FleetModule, FrameId};
@@ -39,6 +39,8 @@ struct ThreadNames {
     process: Option<TextId>,
     name: Option<TextId>,
     container: Option<TextId>,
+    pod: Option<TextId>,
+    rank: Option<u32>,
 }
 
 #[derive(Clone, Copy)]
@@ -76,10 +78,11 @@ impl Segment {
         let (texts, mut binaries) = (&mut fleet.texts, Vec::new());
         self.events.extend(batch.events.iter().map(|event| (texts.id(event), Meaning::of(event))));
         self.threads.extend(batch.threads.iter().map(|thread| {
-            let [process, name, container] = [&thread.process, &thread.name, &thread.container]
-                .map(|text| text.as_deref().map(|text| texts.id(text)));
-
-            ThreadNames { pid: thread.pid, tid: thread.tid, process, name, container }
+            let [process, name, container, pod] =
+                [&thread.process, &thread.name, &thread.container, &thread.pod]
+                    .map(|text| text.as_deref().map(|text| texts.id(text)));
+            let Thread { pid, tid, rank, .. } = *thread;
+            ThreadNames { pid, tid, process, name, container, pod, rank }
         }));
         self.modules.extend(batch.modules.iter().map(|module| match module {
             Module::Binary(binary) => {
@@ -120,7 +123,7 @@ impl Segment {
 
     /// For a sample of the batch that [`Self::extend`] has just accepted.
     pub fn origin_of(&self, sample: &Sample, node: TextId) -> Origin {
-        let ThreadNames { pid, tid, process, name, container } =
+        let ThreadNames { pid, tid, process, name, container, pod, rank } =
             self.threads[sample.thread as usize];
         let (event, meaning) = self.events[sample.event as usize];
         Origin {
@@ -129,7 +132,9 @@ impl Segment {
             tid: tid.0,
             process,
             thread: name,
+            rank,
             container,
+            pod,
             event,
             is_blocked: meaning == Meaning::Blocked,
             running_threads: sample.running.try_into().ok(),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use fleetprof_results::compact::{Origin, Samples, TextId, Texts};
-use fleetprof_results::tables::{ConcurrencyRow, CounterRow, SampleRow};
+use fleetprof_results::tables::{ConcurrencyRow, CounterRow, RegionRow, SampleRow};
 use fleetprof_results::{StagedTable, TableWriter};
 use fleetprof_shared::batch::{
     ANONYMOUS_MODULE, FileOffset, GeneratedCode, JIT_MODULE, LateName, Module,
@@ -32,6 +32,7 @@ pub struct Streams {
     filling: Samples,
     pub counters: TableWriter<CounterRow>,
     pub concurrency: TableWriter<ConcurrencyRow>,
+    pub regions: TableWriter<RegionRow>,
     late_names: FxHashMap<(Agent, GeneratedCode, u64), (FleetModule, FileOffset)>,
     has_unnamed_code: bool,
     has_news_of_code: bool,
@@ -59,6 +60,7 @@ impl Streams {
             samples: TableWriter::create(result, recording)?,
             counters: TableWriter::create(result, recording)?,
             concurrency: TableWriter::create(result, recording)?,
+            regions: TableWriter::create(result, recording)?,
             full: Vec::new(),
             filling: Samples::default(),
             late_names: FxHashMap::default(),
@@ -101,11 +103,11 @@ impl Streams {
     }
 
     /// A group that has room.
-    pub fn samples(&mut self) -> &mut Samples {
+    pub fn samples(&mut self) -> (&mut Samples, &mut Texts) {
         if self.filling.room() == 0 {
             self.full.push(std::mem::replace(&mut self.filling, Samples::with_full_capacity()));
         }
-        &mut self.filling
+        (&mut self.filling, &mut self.texts)
     }
 
     /// Names the new frames, and writes the row groups that are full, or `at_end` all. `tally_of`
@@ -138,7 +140,8 @@ impl Streams {
         Ok(())
     }
 
-    pub fn close(mut self) -> Result<Closed> {
+    /// `regions` stays open for the marks, which wait for the end to be known.
+    pub fn close(mut self) -> Result<(Closed, TableWriter<RegionRow>)> {
         let richness = self.frames.richness;
         let (frames, names) = self.frames.close()?;
         let tables = vec![
@@ -148,6 +151,6 @@ impl Streams {
             self.counters.close()?,
             self.concurrency.close()?,
         ];
-        Ok(Closed { tables, names, richness })
+        Ok((Closed { tables, names, richness }, self.regions))
     }
 }

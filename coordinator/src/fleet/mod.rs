@@ -1,5 +1,6 @@
 //! Which nodes belong to the fleet, and which are connected.
 
+mod departures;
 pub mod hostlist;
 mod link;
 mod selection;
@@ -7,6 +8,7 @@ mod selection;
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use fleetprof_shared::digest::Digest;
@@ -15,11 +17,13 @@ use fleetprof_shared::messages::{AgentHello, NodeFacts};
 use fleetprof_shared::names::{Labels, NodeName};
 use fleetprof_shared::problem::Problem;
 use fleetprof_shared::threads::lock;
+use fleetprof_shared::time::wall_clock_ns;
 use serde::{Deserialize, Serialize};
 
+use departures::Departures;
+pub use departures::review_period;
 pub use link::NodeLink;
-
-use crate::api::Selection;
+pub use selection::{Selection, choose};
 
 /// What is remembered of a node while it is away.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,16 +34,27 @@ pub struct KnownNode {
     pub facts: NodeFacts,
 }
 
+/// An entry of `nodes.json`.
+#[derive(Serialize, Deserialize)]
+struct SavedNode {
+    #[serde(flatten)]
+    node: KnownNode,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    departed_ns: Option<i64>,
+}
+
 pub enum Presence {
     Online(NodeLink),
     Offline,
     Unknown,
 }
 
+/// Its locks are taken in the order `saved`, `known`, `links`, `departures`.
 #[derive(Default)]
 pub struct Fleet {
     known: Mutex<BTreeMap<NodeName, KnownNode>>,
     links: Mutex<HashMap<NodeName, NodeLink>>,
+    departures: Mutex<Departures>,
     /// The file, and what it holds. An embedded coordinator has none.
     saved: Option<Mutex<(PathBuf, Vec<u8>)>>,
 }
@@ -47,11 +62,17 @@ pub struct Fleet {
 impl Fleet {
     pub fn open(path: PathBuf) -> Result<Self> {
         let bytes = read_if_present(&path)?.unwrap_or_else(|| b"{}".to_vec());
-        let known = serde_json::from_slice(&bytes).with_context(|| {
-            format!("{} is damaged; restore it, or delete it to forget all nodes", path.display())
-        })?;
+        let saved: BTreeMap<NodeName, SavedNode> =
+            serde_json::from_slice(&bytes).with_context(|| {
+                format!(
+                    "{} is damaged; restore it, or delete it to forget all nodes",
+                    path.display()
+                )
+            })?;
+        let departed = saved.iter().filter_map(|(name, it)| Some((name.clone(), it.departed_ns?)));
         Ok(Self {
-            known: Mutex::new(known),
+            departures: Mutex::new(Departures::restore(departed)),
+            known: Mutex::new(saved.into_iter().map(|(name, it)| (name, it.node)).collect()),
             links: Mutex::default(),
             saved: Some(Mutex::new((path, bytes))),
         })
@@ -68,6 +89,7 @@ impl Fleet {
                  or free the name with `fleetprof nodes forget {name}`"
             ))
         );
+        lock(&self.departures).admitted(&name, wall_clock_ns());
         let node = KnownNode { key, labels, allows_launch, facts };
         let changed = known.insert(name, node.clone()) != Some(node);
         drop(known);
@@ -78,17 +100,29 @@ impl Fleet {
     pub fn forget(&self, name: &NodeName) -> Result<()> {
         let mut known = lock(&self.known);
         if known.remove(name).is_none() {
-            return Err(selection::unknown_nodes(&[name], &known).into());
+            return Err(
+                selection::unknown_nodes(&[name], &known, &selection::members(&known)).into()
+            );
         }
         drop(known);
         self.save()
     }
 
-    /// Joins that wait here together are covered by the first one's write.
-    fn save(&self) -> Result<()> {
+    /// Notes who is away, and forgets those who have been for `limit`. Returns their names.
+    pub fn forget_departed(&self, limit: Option<Duration>) -> Vec<NodeName> {
+        let mut known = lock(&self.known);
+        let links = lock(&self.links);
+        let absent = known.keys().filter(|name| !links.contains_key(name));
+        let overdue = lock(&self.departures).review(absent, wall_clock_ns(), limit);
+        overdue.iter().for_each(|name| drop(known.remove(name)));
+        overdue
+    }
+
+    /// Blocks on the disk. Joins that wait here together are covered by the first one's write.
+    pub fn save(&self) -> Result<()> {
         let Some(saved) = &self.saved else { return Ok(()) };
         let (path, written) = &mut *lock(saved);
-        let bytes = serde_json::to_vec_pretty(&*lock(&self.known))?;
+        let bytes = serde_json::to_vec_pretty(&self.to_save())?;
         if bytes != *written {
             write_private(path, &bytes)?;
             *written = bytes;
@@ -96,8 +130,18 @@ impl Fleet {
         Ok(())
     }
 
+    fn to_save(&self) -> BTreeMap<NodeName, SavedNode> {
+        let (known, departures) = (lock(&self.known), lock(&self.departures));
+        let entry = |(name, node): (&NodeName, &KnownNode)| {
+            (name.clone(), SavedNode { node: node.clone(), departed_ns: departures.of(name) })
+        };
+        known.iter().map(entry).collect()
+    }
+
     pub fn connect(&self, link: NodeLink) {
-        if let Some(earlier) = lock(&self.links).insert(link.hello.name.clone(), link) {
+        let mut links = lock(&self.links);
+        lock(&self.departures).connected(&link.hello.name);
+        if let Some(earlier) = links.insert(link.hello.name.clone(), link) {
             earlier.close("another agent connected with this node's key");
         }
     }
@@ -118,6 +162,15 @@ impl Fleet {
 
     pub fn describe_members(&self) -> String {
         selection::members(&lock(&self.known))
+    }
+
+    /// Every known node, and whether it is connected.
+    pub fn roll_call(&self) -> Vec<(NodeName, NodeFacts, bool)> {
+        let (known, links) = (lock(&self.known), lock(&self.links));
+        let answer = |(name, node): (&NodeName, &KnownNode)| {
+            (name.clone(), node.facts.clone(), links.contains_key(name))
+        };
+        known.iter().map(answer).collect()
     }
 
     pub fn online(&self) -> usize {

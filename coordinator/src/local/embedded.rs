@@ -1,31 +1,34 @@
-//! A coordinator on loopback, with real agent processes, for the length of one `record`.
+//! A coordinator and its agents, for the length of one `record`.
 
 use std::fs::{self, File};
-use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 use fleetprof_results::manifest::Manifest;
-use fleetprof_shared::names::{NodeName, RecordingId, host_name};
+use fleetprof_shared::names::{NodeName, RecordingId};
+use fleetprof_shared::placement::JobTicket;
+use fleetprof_shared::plan::Target;
 use fleetprof_shared::ticket::{Role, Ticket};
 use tokio::time::{Duration, Instant, sleep};
 
 use super::nearby::{Entry, hold, runtime_folder};
+use crate::api::Order;
 use crate::finalize::BinaryCache;
 use crate::fleet::Fleet;
-use crate::server::{CONTROL_TICKET, Coordinator, Credentials, Store};
-
-const JOIN_LIMIT: Duration = Duration::from_secs(60);
+use crate::placement::{Carriers, Children, Interface, JobLauncher, Placement, nearest};
+use crate::server::{CONTROL_TICKET, Coordinator, Credentials, SNAPSHOTS, Store};
 
 /// How long a `stop` from another terminal gets to hear that the result is ready.
 const LINGER: Duration = Duration::from_secs(3);
 
 pub struct Embedded {
     coordinator: Arc<Coordinator>,
-    agents: Vec<(NodeName, Child)>,
+    interface: Interface,
+    children: Children,
+    carriers: Carriers,
+    launcher: Option<JobLauncher>,
     entry: Entry,
     result: PathBuf,
     locks: Vec<File>,
@@ -33,81 +36,80 @@ pub struct Embedded {
 }
 
 impl Embedded {
-    /// Returns once every agent has joined. Call it on the main thread: agents die with the thread
-    /// that started them.
     pub async fn start(
         id: &RecordingId,
         result: &Path,
-        local_nodes: Option<u16>,
-        share_terminal: bool,
+        interface: Interface,
+        placement: &Placement,
     ) -> Result<Self> {
         runtime_folder()?;
         let cache =
             BinaryCache::user_folders().find_map(|folder| BinaryCache::open_folder(folder).ok());
         let cache = cache
             .context("cannot make a cache for binaries; set XDG_CACHE_HOME to a folder of yours")?;
-        let store = Store::One(id.clone(), result.to_owned());
-        let address = (Ipv4Addr::LOCALHOST, 0).into();
+        let (store, address) =
+            (Store::One(id.clone(), result.to_owned()), interface.to_bind(placement));
         let coordinator =
             Coordinator::start(address, Credentials::generate()?, Fleet::default(), store, cache)
                 .await?;
         let (entry, lock) = Entry::create(id, result)?;
-        let mut this = Self {
+        Ok(Self {
             coordinator,
-            agents: Vec::new(),
+            interface,
+            children: Children::default(),
+            carriers: Carriers::default(),
+            launcher: None,
             entry,
             result: result.to_owned(),
             locks: vec![lock],
             is_announced: false,
-        };
+        })
+    }
 
-        let ticket = this.entry.scratch().join(Role::Agent.ticket_file());
-        this.ticket(Role::Agent)?.write(&ticket)?;
-        let names: Vec<String> = match local_nodes {
-            Some(count) => (0..count).map(|index| format!("local-{index}")).collect(),
-            None => vec![
-                Some(host_name())
-                    .filter(|name| name.parse::<NodeName>().is_ok())
-                    .unwrap_or("localhost".into()),
-            ],
-        };
-        for (index, name) in names.iter().enumerate() {
-            let mut agent = Command::new(std::env::current_exe()?);
-            agent.args(["agent", "--allow-launch", "--name", name, "--ticket"]).arg(&ticket);
-            agent.arg("--state").arg(this.entry.scratch().join(index.to_string()));
-            agent.args([
-                "--embedded-in",
-                &std::process::id().to_string(),
-                "--siblings",
-                &names.len().to_string(),
-            ]);
-            if share_terminal {
-                agent.arg("--share-terminal");
-            } else {
-                agent.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+    /// Returns once every agent has joined that can, and says in the order which have. Call it on
+    /// the main thread.
+    pub async fn place_agents(
+        &mut self,
+        placement: Placement,
+        order: &mut Order,
+        share_terminal: bool,
+    ) -> Result<()> {
+        let (coordinator, mut ticket) = (self.coordinator.clone(), self.ticket(Role::Agent)?);
+        match placement {
+            Placement::Here(count) => {
+                ticket.addresses = vec![nearest(coordinator.address()?).to_string()];
+                self.children =
+                    Children::start(count, &ticket, &self.entry.scratch(), share_terminal)?;
+                self.children.wait_until_joined(&coordinator.fleet).await?;
             }
-            let child = agent.spawn().context("cannot start an agent; check `ulimit -u`")?;
-            this.agents.push((name.parse().map_err(anyhow::Error::msg)?, child));
-        }
-
-        let deadline = Instant::now() + JOIN_LIMIT;
-        while this.coordinator.fleet.online() < names.len() {
-            if let Some(name) = this.reap().first() {
-                bail!(
-                    "the agent for {name} exited before it joined; FLEETPROF_LOG=debug shows more"
-                );
+            Placement::Job { takes_step } => {
+                let Target::Job { launcher } = &order.plan.target else { return Ok(()) };
+                let ticket = JobTicket { recording: order.id.clone(), ticket, takes_step };
+                let launcher = self.launcher.insert(JobLauncher::new(launcher, &ticket)?);
+                if !share_terminal {
+                    launcher.keep_output_in(&self.result)?;
+                }
             }
-            ensure!(
-                Instant::now() < deadline,
-                "the agents did not join; check that UDP on loopback is not blocked"
-            );
-            sleep(Duration::from_millis(1)).await;
+            Placement::Ssh(ssh) => self.carriers = ssh.post_agents(ticket, coordinator).await?,
+            Placement::Srun(srun) => {
+                self.carriers = srun.post_agents(ticket, &coordinator.fleet).await?
+            }
         }
-        Ok(this)
+        Ok(self.carriers.fill_in(order)?)
     }
 
     pub fn ticket(&self, role: Role) -> Result<Ticket> {
-        Ok(self.coordinator.credentials.ticket(role, vec![self.coordinator.address()?.to_string()]))
+        let addresses = self.interface.addresses(self.coordinator.address()?, role);
+        Ok(self.coordinator.credentials.ticket(role, addresses))
+    }
+
+    /// A job's recording lasts until its launcher has had its turn, even if that is to do nothing.
+    pub fn launch_job(&mut self) {
+        if let Some((launcher, runner)) =
+            self.launcher.take().zip(self.coordinator.runner(&self.entry.id))
+        {
+            tokio::spawn(launcher.run(runner));
+        }
     }
 
     /// Lets other commands find the recording.
@@ -121,19 +123,32 @@ impl Embedded {
         Ok(())
     }
 
-    /// Nothing restarts an embedded agent, so the recording is told not to wait for a dead one.
+    /// Nothing restarts these agents, so the recording is told not to wait for a dead one. Returns
+    /// those that had work left.
     pub fn reap(&mut self) -> Vec<NodeName> {
-        let dead = self.agents.extract_if(.., |(_, child)| !matches!(child.try_wait(), Ok(None)));
-        let names: Vec<_> = dead.map(|(name, _)| name).collect();
+        let mut names =
+            [self.children.reap(), self.carriers.reap(&self.coordinator.fleet)].concat();
         for name in &names {
             let _ = self.coordinator.fleet.forget(name);
             self.coordinator.node_changed(name);
         }
+        let runner = self.coordinator.runner(&self.entry.id);
+        names.retain(|name| {
+            runner.as_ref().is_some_and(|it| !it.look(|machine, _| machine.is_done_with(name)))
+        });
         names
     }
 
     /// Waits for the recording's last writes, and for other commands to hear the outcome.
     pub async fn finish(mut self, result_is_kept: bool) {
+        // One that is still here belongs to a recording that was cancelled, and will not be run.
+        if self
+            .coordinator
+            .runner(&self.entry.id)
+            .is_some_and(|it| it.look(|machine, now| machine.has_ended(now)))
+        {
+            self.launch_job();
+        }
         let deadline = Instant::now() + LINGER;
         let is_busy = || {
             self.coordinator.runner(&self.entry.id).is_some()
@@ -147,20 +162,17 @@ impl Embedded {
         {
             let _ = self.entry.remember(&manifest);
         }
-        self.stop_agents();
+        self.children = Children::default();
+        self.carriers.dismiss().await;
         self.coordinator.close(Duration::from_millis(2)).await;
-    }
-
-    fn stop_agents(&mut self) {
-        self.agents.iter_mut().for_each(|(_, child)| drop(child.kill()));
-        self.agents.drain(..).for_each(|(_, mut child)| drop(child.wait()));
     }
 }
 
 impl Drop for Embedded {
     fn drop(&mut self) {
-        self.stop_agents();
+        self.children = Children::default();
         let _ = fs::remove_file(self.result.join(CONTROL_TICKET));
+        let _ = fs::remove_dir_all(self.result.join(SNAPSHOTS));
         let _ = fs::remove_file(self.entry.ticket());
         let _ = fs::remove_dir_all(self.entry.scratch());
         if !self.is_announced {

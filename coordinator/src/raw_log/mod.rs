@@ -34,6 +34,8 @@ pub struct Header {
     pub clock: FleetClock,
     pub created: FleetTime,
     pub nodes: Vec<SelectedNode>,
+    #[serde(default)]
+    pub schedule: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,6 +59,10 @@ pub enum Record {
     /// The plan now has `kill`.
     KillOrdered,
     Node(usize, NodeRecord),
+    /// A host of a job, which takes the next place after those in the header.
+    Joined(SelectedNode),
+    /// With this status, as a shell reports it.
+    LauncherExited(u8),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

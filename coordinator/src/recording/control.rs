@@ -64,11 +64,17 @@ impl Recording {
         is_scheduled: bool,
     ) -> Result<Option<&'static str>, Problem> {
         let Some(timeline) = &self.timeline else {
-            if control != Control::Cancel {
-                return Err(Problem::failure(
-                    "the recording has not started; try again once its nodes are armed",
-                ));
+            // A job may wait long in a queue, and can be given up meanwhile.
+            let is_job = self.plan.target.is_job();
+            let gives_up =
+                is_job && !is_scheduled && matches!(control, Control::Stop | Control::Kill);
+            if control != Control::Cancel && !gives_up {
+                let awaited = if is_job { "a rank has joined" } else { "its nodes are armed" };
+                return Err(Problem::failure(format!(
+                    "the recording has not started; try again once {awaited}"
+                )));
             }
+            self.plan.kill |= control == Control::Kill;
             self.cancelled = self.failure.is_none();
             return Ok(None);
         };
@@ -115,7 +121,7 @@ impl Recording {
                     // A fresh knot just before the window keeps its bound tight.
                     self.members.iter_mut().for_each(Member::hurry);
                 }
-                if !is_scheduled && (gate == Gate::On) == (wanted == Gate::On) {
+                if !is_scheduled && gate == wanted {
                     return Ok(Some(if gate == Gate::On {
                         "it was not paused"
                     } else {

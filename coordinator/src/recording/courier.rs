@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use fleetprof_results::layout::logs_folder;
 use fleetprof_shared::batch::{BatchKey, Module, names_in};
 use fleetprof_shared::clock::FleetClock;
-use fleetprof_shared::messages::{AgentRequest, OUTPUT_STREAMS, Pull, Pulled};
+use fleetprof_shared::messages::{AgentRequest, OUTPUT_STREAMS, Peek, Pull, Pulled};
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::problem::Problem;
 use fleetprof_shared::threads::blocking;
@@ -76,9 +76,21 @@ impl Courier {
                     .get_or_insert(format!("its output may be incomplete: {error:#}"));
             }
         }
-        // Binaries come before their batches are logged, so that finalization never waits for one.
+        if keep {
+            self.fetch_binaries(link, &pulled).await?;
+        }
+        Ok(pulled)
+    }
+
+    pub async fn peek(&self, link: &NodeLink, peek: Peek) -> Result<Pulled> {
+        let pulled = link.call(&AgentRequest::Peek(self.id.clone(), peek)).await?;
+        self.fetch_binaries(link, &pulled).await.map(|()| pulled)
+    }
+
+    /// Binaries come before their batches are logged, so that finalization never waits for one.
+    async fn fetch_binaries(&self, link: &NodeLink, pulled: &Pulled) -> Result<()> {
         // A batch that cannot be read is logged all the same, and finalization reports it.
-        let batches = pulled.batches.iter().filter(|_| keep);
+        let batches = pulled.batches.iter();
         let modules: Vec<_> =
             batches.flat_map(|(_, bytes)| names_in(bytes).unwrap_or_default().0).collect();
         for module in modules {
@@ -90,7 +102,7 @@ impl Courier {
                 }
             }
         }
-        Ok(pulled)
+        Ok(())
     }
 }
 

@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use fleetprof_shared::plan::{Attach, Plan, Target};
-use fleetprof_shared::problem::Problem;
+use fleetprof_shared::problem::{OWN_FAILURE, Problem};
 use fleetprof_shared::steering::Steering;
 use fleetprof_shared::time::{FleetTime, Span};
 use fleetprof_shared::timeline::{Edit, Timeline};
 
 use super::member::{Member, Situation};
 use super::{Action, Event};
-use crate::raw_log::{Header, Record};
+use crate::raw_log::{Header, NodeRecord, Outcome, Record};
 
 /// The time between pulls, and so between clock knots. Past 250 nodes it grows with the fleet, to
 /// keep the coordinator's work per second level.
@@ -46,6 +46,10 @@ pub struct Recording {
     pub(super) cancelled: bool,
     pub(super) failure: Option<Problem>,
     pub(super) ending: Ending,
+    /// The exit status of a job's launcher.
+    pub(super) launcher_status: Option<u8>,
+    /// False once Slurm has said that the job of `--slurm-job` is over, or could not be asked.
+    pub slurm_may_go_on: bool,
     /// A publish or discard is under way.
     pub(super) wrapping_up: bool,
     /// The log has something that the tables lack.
@@ -65,6 +69,8 @@ impl Recording {
             cancelled: false,
             failure: None,
             ending: Ending::NotYet,
+            launcher_status: None,
+            slurm_may_go_on: true,
             wrapping_up: false,
             tables_are_stale: true,
             actions: Vec::new(),
@@ -87,6 +93,8 @@ impl Recording {
                 }
             }
             Record::KillOrdered => self.plan.kill = true,
+            Record::Joined(node) => self.members.push(Member::new(node.name, self.created)),
+            Record::LauncherExited(status) => self.launcher_status = Some(status),
             Record::Header(_) | Record::Marked { .. } => {}
         }
     }
@@ -97,12 +105,19 @@ impl Recording {
         for member in &mut self.members {
             member.written_off = was_finished && !member.outcome.all_stored;
         }
+        self.launcher_status.get_or_insert(OWN_FAILURE);
         if self.timeline.is_none() {
             self.fail(
                 now,
                 Problem::failure("the coordinator stopped before the recording had started"),
             );
         }
+    }
+
+    /// For a node that was selected, but on which no agent could be started.
+    pub fn do_without(&mut self, node: usize, reason: String) {
+        let outcome = Outcome { refusal: Some(Problem::failure(reason)), ..Outcome::default() };
+        self.commit(Record::Node(node, NodeRecord::Outcome(outcome)));
     }
 
     /// Handles an event of one node, in time that does not depend on the size of the fleet.
@@ -206,7 +221,7 @@ impl Recording {
         self.timeline.as_ref()?.end()
     }
 
-    pub(super) fn has_ended(&self, now: FleetTime) -> bool {
+    pub fn has_ended(&self, now: FleetTime) -> bool {
         self.timeline.as_ref().map_or(self.is_discarding(), |timeline| timeline.has_ended(now))
     }
 
@@ -215,7 +230,9 @@ impl Recording {
         let probe_gap = match &self.timeline {
             Some(timeline) if timeline.has_ended(now) => Duration::MAX,
             Some(timeline) if now + pace * 3 < timeline.start() => SCHEDULED_PROBE_GAP,
-            Some(timeline) if !timeline.is_on_during(Span::new(now - pace, now + pace * 3)) => {
+            Some(timeline)
+                if !timeline.may_sample_during(Span::new(now - pace, now + pace * 3)) =>
+            {
                 PAUSED_PROBE_GAP
             }
             _ => Duration::ZERO,
@@ -255,6 +272,12 @@ impl Recording {
         else {
             return false;
         };
+        if self.plan.target.is_job() {
+            return self.launcher_status.is_some();
+        }
+        if !self.slurm_may_go_on && self.slurm_job_has_left() {
+            return true;
+        }
         // With no word from any node and an end in sight, the nodes are trusted to get there.
         let in_the_dark =
             || self.members.iter().all(|member| !member.is_online() && !member.written_off);

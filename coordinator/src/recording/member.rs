@@ -9,6 +9,7 @@ use fleetprof_shared::names::NodeName;
 use fleetprof_shared::plan::Plan;
 use fleetprof_shared::time::FleetTime;
 
+use super::held_knots::HeldKnots;
 use super::{Call, Event, Reply};
 use crate::raw_log::{NodeRecord, Outcome};
 
@@ -57,6 +58,13 @@ pub(super) struct Member {
     /// The newest revision of the timeline that it has, and when it got it.
     pub heard: Option<(u64, FleetTime)>,
     pub written_off: bool,
+    /// The Slurm job has left it.
+    pub is_vacant: bool,
+    pub held_knots: HeldKnots,
+    /// The next agent to connect is a new one.
+    expects_successor: bool,
+    /// The samples, and those lost, of its earlier agents.
+    counted_before: (u64, u64),
     stored: Option<BatchKey>,
     /// The boot that is connected, while one is.
     connected_boot: Option<String>,
@@ -86,6 +94,10 @@ impl Member {
             lost_samples: 0,
             heard: None,
             written_off: false,
+            is_vacant: false,
+            held_knots: HeldKnots::default(),
+            expects_successor: false,
+            counted_before: (0, 0),
             stored: None,
             connected_boot: None,
             quiet_since: now,
@@ -106,7 +118,7 @@ impl Member {
             NodeRecord::Armed(armed) => {
                 // A node that rebooted before its command began is armed afresh, on a new clock.
                 if self.armed.as_ref().is_some_and(|before| before.boot_id != armed.boot_id) {
-                    self.clock = ClockFit::default();
+                    (self.clock, self.held_knots) = Default::default();
                 }
                 self.armed = Some(armed);
             }
@@ -184,6 +196,12 @@ impl Member {
         self.pull_again = true;
     }
 
+    /// Returns false while its present agent has work left, or a successor is on its way.
+    pub fn expect_successor(&mut self) -> bool {
+        let is_done = self.outcome.all_stored || self.outcome.refusal.is_some();
+        is_done && !std::mem::replace(&mut self.expects_successor, true)
+    }
+
     /// Returns what must go in the log.
     pub fn handle(&mut self, event: Event, situation: Situation<'_>) -> Vec<NodeRecord> {
         let now = situation.now;
@@ -215,7 +233,8 @@ impl Member {
                 records.extend(
                     (self.outcome != before).then(|| NodeRecord::Outcome(self.outcome.clone())),
                 );
-                return records;
+                let has_shipped = self.stored.is_some() || self.outcome.all_stored;
+                return self.held_knots.sift(records, has_shipped, situation);
             }
         }
         Vec::new()
@@ -225,6 +244,11 @@ impl Member {
         let mut records = Vec::new();
         match reply {
             Reply::Armed(armed) => {
+                if std::mem::take(&mut self.expects_successor) {
+                    self.outcome =
+                        Outcome { trouble: self.outcome.trouble.take(), ..Outcome::default() };
+                    self.counted_before = (self.samples, self.lost_samples);
+                }
                 // An agent whose note was lost in a power cut knows less than we do.
                 let is_news = |known: &Armed| *known != armed && !armed.boot_id.is_empty();
                 if self.armed.as_ref().is_none_or(is_news) {
@@ -236,7 +260,7 @@ impl Member {
             }
             Reply::Refused(problem) => {
                 self.outcome.refusal = (!self.has_nothing_left()).then_some(problem);
-                self.step = Step::Rest;
+                (self.step, self.expects_successor) = (Step::Rest, false);
             }
             Reply::Probed(seen) => {
                 self.round_trip = seen.fastest_trip;
@@ -263,8 +287,9 @@ impl Member {
             }
         }
         let progress = pulled.progress;
-        self.samples = self.samples.max(progress.samples);
-        self.lost_samples = self.lost_samples.max(progress.lost_samples);
+        self.samples = self.samples.max(self.counted_before.0 + progress.samples);
+        self.lost_samples = self.lost_samples.max(self.counted_before.1 + progress.lost_samples);
+        self.is_vacant = progress.is_vacant;
         self.pull_again |= pulled.more_batches || pulled.more_output;
         self.output_is_stored = progress.command.is_over() && !pulled.more_output;
         self.outcome.command = progress.command;
@@ -307,10 +332,12 @@ impl Member {
         if std::mem::take(&mut self.reconnected) {
             let is_done =
                 self.outcome.refusal.is_some() || matches!(self.step, Step::Release | Step::Rest);
-            (self.step, self.due) =
-                (if is_done { Step::Release } else { Step::Arm }, situation.now);
+            (self.step, self.due) = (
+                if is_done && !self.expects_successor { Step::Release } else { Step::Arm },
+                situation.now,
+            );
         }
-        let missed_it = situation.ended && self.armed.is_none();
+        let missed_it = situation.ended && (self.armed.is_none() || self.expects_successor);
         if self.step != Step::Rest && (missed_it || situation.called_off) {
             self.step = Step::Release;
         }
@@ -324,7 +351,10 @@ impl Member {
                 sampling: situation.plan.sampling,
                 collection: situation.plan.collection.clone(),
                 node_index: index as u32,
-                may_begin: !situation.ended && self.outcome.command == CommandState::Held,
+                may_begin: !situation.ended
+                    && (self.outcome.command == CommandState::Held || self.expects_successor),
+                keep_last: situation.plan.timing.keep_last,
+                next_incarnation: self.stored.map_or(0, |key| key.incarnation + 1),
             })),
             Step::Probe => Call::Probe,
             Step::Pull => Call::Pull { acknowledged: self.stored, keep: !situation.discarding },

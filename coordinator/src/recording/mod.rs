@@ -5,11 +5,15 @@
 
 mod control;
 mod courier;
+mod held_knots;
+mod job;
 mod machine;
 mod member;
 mod runner;
+mod snapshot;
 mod start;
 mod views;
+mod wrap_up;
 
 use fleetprof_shared::clock::Observation;
 use fleetprof_shared::messages::{Armed, Assignment, Pulled};

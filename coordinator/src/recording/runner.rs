@@ -7,7 +7,6 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
-use fleetprof_results::layout::{logs_folder, raw_folder};
 use fleetprof_results::manifest::{FORMAT, Manifest, State};
 use fleetprof_shared::messages::AgentRequest;
 use fleetprof_shared::names::{NodeName, RecordingId};
@@ -15,14 +14,14 @@ use fleetprof_shared::problem::Problem;
 use fleetprof_shared::threads::{blocking, lock};
 use fleetprof_shared::time::FleetTime;
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{sleep, timeout};
 
 use super::courier::Courier;
 use super::{Action, Call, Event, Recording, Reply};
 use crate::api::Overview;
-use crate::finalize::{BinaryCache, Finalizer, discard_raw, remove_folder};
+use crate::finalize::{BinaryCache, Finalizer, discard_raw};
 use crate::fleet::{Fleet, NodeLink, Presence};
-use crate::raw_log::{Header, LogReader, LogWriter, Record};
+use crate::raw_log::{Header, LogReader, LogWriter, Record, SelectedNode};
 
 const TICK: Duration = Duration::from_millis(25);
 
@@ -30,14 +29,13 @@ const TICK: Duration = Duration::from_millis(25);
 const TICK_GAP_PER_NODE: Duration = Duration::from_micros(2);
 
 pub struct Runner {
-    courier: Courier,
-    indices: HashMap<NodeName, usize>,
+    pub(super) courier: Courier,
     /// The lock is never held across I/O, and orders the machine's actions.
     live: Mutex<Live>,
-    log: LogWriter,
-    finalizer: Finalizer,
+    pub(super) log: LogWriter,
+    pub(super) finalizer: Finalizer,
     /// As last written.
-    manifest: tokio::sync::Mutex<Manifest>,
+    pub(super) manifest: tokio::sync::Mutex<Manifest>,
     wants_tick: Notify,
     ticked: Notify,
     has_returned: AtomicBool,
@@ -45,6 +43,7 @@ pub struct Runner {
 
 struct Live {
     machine: Recording,
+    indices: HashMap<NodeName, usize>,
     links: Vec<Option<NodeLink>>,
     /// Nothing ticks any more, so nothing more may be taken from a node.
     is_closed: bool,
@@ -74,6 +73,8 @@ impl Runner {
             exit_status: None,
             cut_at: None,
             search_dirs: Vec::new(),
+            schedule: header.schedule.clone(),
+            snapshot_of: None,
             finalized: !header.plan.output.no_finalize,
         };
         manifest.write(&result)?;
@@ -109,10 +110,15 @@ impl Runner {
         cache: Arc<BinaryCache>,
     ) -> Result<Self> {
         Ok(Self {
-            indices: header.nodes.iter().map(|node| node.name.clone()).zip(0..).collect(),
             live: Mutex::new(Live {
+                indices: machine
+                    .members
+                    .iter()
+                    .map(|member| member.name.clone())
+                    .zip(0..)
+                    .collect(),
+                links: vec![None; machine.members.len()],
                 machine,
-                links: vec![None; header.nodes.len()],
                 is_closed: false,
             }),
             finalizer: Finalizer::start(
@@ -134,8 +140,8 @@ impl Runner {
         &self.courier.id
     }
 
-    pub fn nodes(&self) -> impl Iterator<Item = &NodeName> {
-        self.indices.keys()
+    pub fn nodes(&self) -> Vec<NodeName> {
+        lock(&self.live).indices.keys().cloned().collect()
     }
 
     pub fn links(&self) -> Vec<Option<NodeLink>> {
@@ -146,10 +152,10 @@ impl Runner {
     pub async fn run(self: &Arc<Self>) {
         let mut saved_state = None;
         loop {
-            let (state, settled) = self.drive(|live, now| {
+            let (state, settled, nodes) = self.drive(|live, now| {
                 live.machine.tick(now);
                 live.is_closed = live.machine.is_settled(now);
-                (live.machine.state(now), live.is_closed)
+                (live.machine.state(now), live.is_closed, live.links.len())
             });
             self.ticked.notify_waiters();
             if settled {
@@ -159,10 +165,10 @@ impl Runner {
                 let runner = self.clone();
                 tokio::spawn(async move { runner.save_manifest(false).await });
             }
-            if self.indices.len() > 500 {
-                sleep(TICK_GAP_PER_NODE * self.indices.len() as u32).await;
+            if nodes > 500 {
+                sleep(TICK_GAP_PER_NODE * nodes as u32).await;
             }
-            let _ = tokio::time::timeout(TICK, self.wants_tick.notified()).await;
+            let _ = timeout(TICK, self.wants_tick.notified()).await;
         }
         // A pull that was in flight at a cancel may have written output since.
         let _ = self.discard_if_unwanted().await;
@@ -209,13 +215,16 @@ impl Runner {
         patience: Duration,
         view: impl Fn(&Recording, FleetTime) -> Option<T>,
     ) -> Option<T> {
-        let deadline = Instant::now() + patience;
+        timeout(patience, self.wait_until(view)).await.ok()
+    }
+
+    pub async fn wait_until<T>(&self, view: impl Fn(&Recording, FleetTime) -> Option<T>) -> T {
         loop {
             let ticked = self.ticked.notified();
             if let Some(seen) = self.look(&view) {
-                return Some(seen);
+                return seen;
             }
-            timeout_at(deadline, ticked).await.ok()?;
+            ticked.await;
         }
     }
 
@@ -229,9 +238,23 @@ impl Runner {
         self.log.sync().await.map(drop)
     }
 
+    pub fn index_of(&self, name: &NodeName) -> Option<usize> {
+        lock(&self.live).indices.get(name).copied()
+    }
+
+    /// Adds a host to a job, unless it is there already.
+    pub fn enlist(self: &Arc<Self>, node: SelectedNode) {
+        self.drive(|live, _| {
+            if !live.is_closed && !live.indices.contains_key(&node.name) {
+                live.indices.insert(node.name.clone(), live.machine.enlist(node));
+                live.links.push(None);
+            }
+        });
+    }
+
     /// Call whenever the node's connection may have changed.
     pub fn refresh_link(self: &Arc<Self>, name: &NodeName, fleet: &Fleet) {
-        let Some(&node) = self.indices.get(name) else { return };
+        let Some(node) = self.index_of(name) else { return };
         self.wants_tick.notify_one();
         self.drive(|live, now| {
             let (event, link) = match fleet.presence(name) {
@@ -249,7 +272,7 @@ impl Runner {
     }
 
     pub fn nudge(self: &Arc<Self>, name: &NodeName) {
-        if let Some(&node) = self.indices.get(name) {
+        if let Some(node) = self.index_of(name) {
             self.deliver(node, Event::Nudged);
         }
     }
@@ -303,56 +326,5 @@ impl Runner {
             }
         };
         self.deliver(node, Event::Replied(reply));
-    }
-
-    async fn wrap_up(self: Arc<Self>, publish: bool) {
-        let work = async {
-            if publish {
-                self.synced().await?;
-                self.finalizer.publish().await?;
-            }
-            self.discard_if_unwanted().await?;
-            self.save_manifest(true).await
-        };
-        let outcome = work.await.map_err(Problem::from);
-        self.change(|machine, _| machine.wrapped_up(outcome));
-    }
-
-    /// A failed recording keeps its raw log, unless it never started.
-    async fn discard_if_unwanted(&self) -> Result<()> {
-        let (state, started) = self
-            .look(|machine, now| (machine.final_state(), machine.overview(now).start.is_some()));
-        if state == State::Cancelled || (state == State::Failed && !started) {
-            self.finalizer.stop().await;
-            let result = self.courier.result.clone();
-            blocking(move || {
-                [raw_folder(&result), logs_folder(&result)]
-                    .iter()
-                    .try_for_each(|data| remove_folder(data))
-            })
-            .await?;
-        }
-        Ok(())
-    }
-
-    /// `is_over` is for when the tables are in place, which the machine hears only afterwards.
-    async fn save_manifest(&self, is_over: bool) -> Result<()> {
-        let mut saved = self.manifest.lock().await;
-        let (overview, final_state) =
-            self.look(|machine, now| (machine.overview(now), machine.final_state()));
-        let manifest = Manifest {
-            state: if is_over || saved.state.is_over() { final_state } else { overview.state },
-            error: overview.failure.map(|problem| problem.message),
-            start_ns: overview.start.map(|time| time.0),
-            end_ns: overview.end.map(|time| time.0),
-            exit_status: overview.exit_status,
-            ..saved.clone()
-        };
-        if manifest != *saved {
-            let (result, written) = (self.courier.result.clone(), manifest.clone());
-            blocking(move || written.write(&result)).await?;
-            *saved = manifest;
-        }
-        Ok(())
     }
 }

@@ -22,11 +22,28 @@ const START_LEAD: Duration = Duration::from_millis(25);
 
 impl Recording {
     pub(super) fn try_to_start(&mut self, now: FleetTime) {
+        let is_job = self.plan.target.is_job();
+        if !(if is_job { self.has_first_host(now) } else { self.has_enough_nodes(now) }) {
+            return;
+        }
+        if let Some(problem) = self.unmeasurable() {
+            return self.fail(now, problem);
+        }
+        let start = self.earliest_start().max(now + START_LEAD + self.travel_time());
+        self.commit(Record::Started(self.plan.timing.resolve(start)));
+    }
+
+    pub fn earliest_start(&self) -> FleetTime {
+        self.plan.timing.start.resolve(self.created)
+    }
+
+    /// Fails the recording if there never will be.
+    fn has_enough_nodes(&mut self, now: FleetTime) -> bool {
         let is_arming = |member: &Member| {
             member.is_online() && !member.is_ready() && member.outcome.refusal.is_none()
         };
         if now < self.created + ARMING_LIMIT && self.members.iter().any(is_arming) {
-            return;
+            return false;
         }
         let absent: Vec<_> = self.absent_members().collect();
         if absent.len() == self.members.len() || (self.plan.require_all && !absent.is_empty()) {
@@ -39,14 +56,10 @@ impl Recording {
             if absent.len() < self.members.len() {
                 lines.push("nothing was launched or sampled, because of --require-all".into());
             }
-            return self.fail(now, Problem::new(kind, lines.join("\n  ")));
+            self.fail(now, Problem::new(kind, lines.join("\n  ")));
+            return false;
         }
-        if let Some(problem) = self.unmeasurable() {
-            return self.fail(now, problem);
-        }
-        let start =
-            self.plan.timing.start.resolve(self.created).max(now + START_LEAD + self.travel_time());
-        self.commit(Record::Started(self.plan.timing.resolve(start)));
+        true
     }
 
     /// An event that was asked for by name must exist somewhere, and so must something at all.
@@ -104,8 +117,13 @@ impl Recording {
         self.members.iter().filter(|member| !member.is_ready() && !member.outcome.all_stored)
     }
 
-    /// What to tell whoever ordered the recording, or `None` while it is still arming.
+    /// What to tell whoever ordered the recording, or `None` while it is still arming. A job has
+    /// yet to be launched, so its timeline is as it would be if a rank came at once.
     pub fn creation(&self, now: FleetTime) -> Option<Result<Created, Problem>> {
+        if self.plan.target.is_job() && self.timeline.is_none() {
+            let timeline = self.plan.timing.resolve(self.earliest_start());
+            return Some(Ok(Created { now, timeline, nodes: 0, warnings: Vec::new() }));
+        }
         let Some(timeline) = self.timeline.clone() else {
             let cancelled = || Problem::failure("the recording was cancelled before it started");
             return self

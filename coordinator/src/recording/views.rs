@@ -2,7 +2,7 @@
 
 use fleetprof_results::manifest::State;
 use fleetprof_shared::messages::CommandState;
-use fleetprof_shared::names::RecordingId;
+use fleetprof_shared::names::{NodeName, RecordingId};
 use fleetprof_shared::problem::OWN_FAILURE;
 use fleetprof_shared::time::{FleetTime, nanos};
 use fleetprof_shared::timeline::{Gate, Timeline};
@@ -44,12 +44,21 @@ impl Recording {
         let end = self.end().unwrap_or(now);
         let has_business = |member: &Member| member.has_business(now, end, self.plan.grace);
         let is_done = || !self.tables_are_stale && !self.members.iter().any(has_business);
-        self.has_wrapped_up() && !self.wrapping_up && (self.is_stuck() || is_done())
+        let is_at_rest = self.has_wrapped_up() && !self.wrapping_up && !self.awaits_launcher();
+        is_at_rest && (self.is_stuck() || is_done())
+    }
+
+    /// Whether the node has handed over all that it ever will.
+    pub fn is_done_with(&self, name: &NodeName) -> bool {
+        self.members.iter().any(|member| member.name == *name && member.outcome.all_stored)
     }
 
     /// The first failure among the commands. With none, it is our failure if we do not know
     /// how one ended, or if none ran.
     pub fn exit_status(&self) -> u8 {
+        if let Some(status @ 1..) = self.launcher_status.filter(|_| self.plan.target.is_job()) {
+            return status;
+        }
         if let Some(failure) = &self.failure {
             return failure.exit_status();
         }
@@ -91,7 +100,8 @@ impl Recording {
             nodes_present: count(|member| member.is_ready() || member.outcome.all_stored),
             samples: self.members.iter().map(|member| member.samples).sum(),
             lost_samples: self.members.iter().map(|member| member.lost_samples).sum(),
-            commands_running: count(Member::is_running_command),
+            commands_running: count(Member::is_running_command)
+                + usize::from(self.awaits_launcher()),
             upcoming: self.upcoming(now),
             finalization: None,
             failure: self.failure.clone(),

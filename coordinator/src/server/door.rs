@@ -77,7 +77,7 @@ async fn check(
     if let Some(hello) = agent.clone() {
         let (coordinator, key) =
             (coordinator.clone(), peer_key(connection).context("the agent showed no key")?);
-        blocking(move || coordinator.fleet.admit(&hello, key)).await?;
+        blocking(move || coordinator.admit(&hello, key)).await?;
     }
     Ok(agent)
 }

@@ -2,13 +2,18 @@
 
 mod credentials;
 mod door;
+mod job;
+pub mod monitoring;
 mod operator;
+pub mod publishing;
+pub mod schedules;
+pub mod snapshots;
 mod store;
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -24,12 +29,15 @@ use fleetprof_shared::threads::{blocking, lock};
 use quinn::Endpoint;
 
 pub use credentials::Credentials;
-pub use store::{CONTROL_TICKET, Store, files_of, listed, require_finished, stored_statuses};
+pub use store::{
+    CONTROL_TICKET, SNAPSHOTS, Store, files_of, listed, require_finished, stored_statuses,
+};
 
-use crate::api::Order;
+use crate::api::{Absentee, Order};
 use crate::finalize::BinaryCache;
-use crate::fleet::{Fleet, NodeLink, Presence};
+use crate::fleet::{Fleet, KnownNode, NodeLink, Presence};
 use crate::local::nearby::is_held;
+use crate::placement::slurm::watch_for_end;
 use crate::raw_log::{Header, SelectedNode};
 use crate::recording::Runner;
 
@@ -44,6 +52,12 @@ pub struct Coordinator {
     opening: tokio::sync::Mutex<()>,
     /// How many operators are connected.
     pub operators: AtomicUsize,
+    /// Only a standing coordinator has one.
+    scheduler: OnceLock<Arc<schedules::Scheduler>>,
+    /// Only one that was given `--publish` has one.
+    publisher: OnceLock<Arc<publishing::Publisher>>,
+    /// The recording of an embedded coordinator, if it is a job.
+    job: OnceLock<RecordingId>,
 }
 
 impl Coordinator {
@@ -64,6 +78,9 @@ impl Coordinator {
             active: Mutex::default(),
             opening: tokio::sync::Mutex::default(),
             operators: AtomicUsize::new(0),
+            scheduler: OnceLock::new(),
+            publisher: OnceLock::new(),
+            job: OnceLock::new(),
         });
         for (id, manifest) in coordinator.store.all() {
             if manifest.exit_status.is_none() {
@@ -103,6 +120,31 @@ impl Coordinator {
                 Problem::usage(format!("the start is {ago} in the past; {fix}"))
             );
         }
+        let nodes = match order.plan.target.is_job() {
+            true => self.expect_job(&order.id).map(|()| Vec::new())?,
+            false => self.nodes_for(&order)?,
+        };
+        let (result, cache) = (self.store.folder_for_new(&order.id)?, self.cache.clone());
+        let header = Header {
+            id: order.id,
+            plan: order.plan,
+            clock,
+            created,
+            nodes,
+            schedule: order.schedule,
+        };
+        let runner = Arc::new(
+            blocking(move || Runner::create(result, header, order.command_line, cache)).await?,
+        );
+        tracing::info!(recording = %runner.id(), "created");
+        for Absentee { name, reason, .. } in order.absent {
+            let node = runner.index_of(&name).expect("it was listed");
+            runner.change(|machine, _| machine.do_without(node, reason));
+        }
+        Ok(self.run(runner))
+    }
+
+    fn nodes_for(&self, order: &Order) -> Result<Vec<SelectedNode>> {
         let selected = self.fleet.select(&order.selection)?;
         ensure!(
             !selected.is_empty(),
@@ -111,18 +153,17 @@ impl Coordinator {
                 self.fleet.describe_members()
             ))
         );
-        let nodes = selected.into_iter().map(|(name, node)| SelectedNode {
+        let describe = |(name, node): (_, KnownNode)| SelectedNode {
             name,
             labels: node.labels,
             facts: node.facts,
-        });
-        let (result, cache) = (self.store.folder_for_new(&order.id)?, self.cache.clone());
-        let header =
-            Header { id: order.id, plan: order.plan, clock, created, nodes: nodes.collect() };
-        let runner =
-            blocking(move || Runner::create(result, header, order.command_line, cache)).await?;
-        tracing::info!(recording = %runner.id(), "created");
-        Ok(self.run(runner))
+        };
+        let mut nodes = Vec::from_iter(selected.into_iter().map(describe));
+        for Absentee { name, index, .. } in &order.absent {
+            let (name, (labels, facts)) = (name.clone(), Default::default());
+            nodes.insert(nodes.len().min(*index), SelectedNode { name, labels, facts });
+        }
+        Ok(nodes)
     }
 
     async fn reopen(self: &Arc<Self>, id: &RecordingId) {
@@ -139,25 +180,29 @@ impl Coordinator {
         match blocking(move || Runner::reopen(result, cache)).await {
             Ok(runner) => {
                 tracing::info!(recording = %id, "carrying on from its raw log");
-                self.run(runner);
+                self.run(Arc::new(runner));
             }
             Err(error) => tracing::warn!(recording = %id, "cannot carry on: {error:#}"),
         }
     }
 
-    fn run(self: &Arc<Self>, runner: Runner) -> Arc<Runner> {
-        let (coordinator, runner) = (self.clone(), Arc::new(runner));
+    fn run(self: &Arc<Self>, runner: Arc<Runner>) -> Arc<Runner> {
+        let coordinator = self.clone();
         // Listed first, so that no change of connection can fall between this and the look below.
         lock(&self.active).insert(runner.id().clone(), runner.clone());
-        runner.nodes().for_each(|name| runner.refresh_link(name, &self.fleet));
+        runner.nodes().iter().for_each(|name| runner.refresh_link(name, &self.fleet));
         let running = runner.clone();
         tokio::spawn(async move {
-            running.run().await;
+            tokio::select! {
+                () = running.run() => {}
+                never = watch_for_end(running.clone()) => match never {},
+            }
             lock(&coordinator.active).remove(running.id());
+            coordinator.result_changed();
             tracing::info!(recording = %running.id(), "{}", running.look(|machine, now| machine.state(now)));
             // A node that returned while the runner was closing went unnoticed by it.
             let known = running.links();
-            for name in running.nodes() {
+            for name in &running.nodes() {
                 if let Presence::Online(link) = coordinator.fleet.presence(name)
                     && link.hello.holds.contains(running.id())
                     && !known.iter().flatten().any(|known| *known == link)
@@ -167,6 +212,10 @@ impl Coordinator {
             }
         });
         runner
+    }
+
+    fn result_changed(&self) {
+        self.publisher.get().inspect(|publisher| publisher.wake());
     }
 
     pub fn node_changed(&self, name: &NodeName) {

@@ -19,7 +19,7 @@ use serde::Serialize;
 use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
 
-use super::{Coordinator, files_of, listed, stored_statuses};
+use super::{Coordinator, files_of, listed, schedules, snapshots, stored_statuses};
 use crate::api::{
     Control, Created, Listed, NodeCheckup, NodeInfo, NodeStatus, Order, Overview, Receipt,
     Receipts, Request, ResultFile, Selection,
@@ -53,6 +53,8 @@ pub async fn handle(
         Request::Forget(name) => {
             reply(out, blocking(move || forget(&coordinator, &name)).await).await
         }
+        Request::Schedule(request) => schedules::respond(coordinator, *request, out).await,
+        Request::Snapshot(id) => snapshots::respond(coordinator, id, out, incoming).await,
         Request::Files(id) => reply(out, files(coordinator, id).await).await,
         Request::File(id, path) => match blocking(move || {
             coordinator.store.open_file(&id, &path, coordinator.cache.folder())
@@ -71,7 +73,7 @@ pub async fn handle(
     }
 }
 
-async fn reply<T: Serialize>(stream: &mut SendStream, outcome: Result<T>) -> Result<()> {
+pub async fn reply<T: Serialize>(stream: &mut SendStream, outcome: Result<T>) -> Result<()> {
     answer(stream, outcome.map_err(Problem::from)).await
 }
 
@@ -179,7 +181,14 @@ fn list(coordinator: &Coordinator) -> Vec<Listed> {
             (manifest.state, manifest.start_ns, manifest.end_ns) =
                 (live.state, live.start.map(|t| t.0), live.end.map(|t| t.0));
         }
-        listed(&coordinator.store.folder(&id), manifest)
+        let mut listed = listed(&coordinator.store.folder(&id), manifest);
+        if let Some(publisher) = coordinator.publisher.get()
+            && let Some((state, error)) = publisher.state_of(&id, listed.state)
+        {
+            listed.publish_url = Some(publisher.url_of(&id));
+            (listed.publish_state, listed.publish_error) = (Some(state), error);
+        }
+        listed
     };
     coordinator.store.all().into_iter().map(describe).collect()
 }

@@ -17,6 +17,9 @@ use crate::api::{Listed, NodeStatus, ResultFile};
 /// In the result folder of an embedded coordinator, while it runs.
 pub const CONTROL_TICKET: &str = "control.ticket";
 
+/// In the same folder, while a snapshot is being copied.
+pub const SNAPSHOTS: &str = ".snapshots";
+
 pub enum Store {
     /// An embedded coordinator's only recording, in the user's own folder.
     One(RecordingId, PathBuf),
@@ -27,7 +30,8 @@ pub enum Store {
 impl Store {
     pub fn folder(&self, id: &RecordingId) -> PathBuf {
         match self {
-            Self::One(_, folder) => folder.clone(),
+            Self::One(own, folder) if own == id => folder.clone(),
+            Self::One(_, folder) => folder.join(SNAPSHOTS).join(id.as_str()),
             Self::Many(parent) => parent.join(id.as_str()),
         }
     }
@@ -63,16 +67,21 @@ impl Store {
         }
     }
 
-    /// Oldest first.
-    pub fn all(&self) -> Vec<(RecordingId, Manifest)> {
-        let ids: Vec<RecordingId> = match self {
+    /// Some may have no manifest yet.
+    pub fn ids(&self) -> Vec<RecordingId> {
+        match self {
             Self::One(id, _) => vec![id.clone()],
             Self::Many(parent) => {
                 let entries = fs::read_dir(parent).into_iter().flatten().flatten();
                 entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
             }
-        };
-        let mut all: Vec<_> = ids
+        }
+    }
+
+    /// Oldest first.
+    pub fn all(&self) -> Vec<(RecordingId, Manifest)> {
+        let mut all: Vec<_> = self
+            .ids()
             .into_iter()
             .filter_map(|id| self.find(&id).ok().map(|(_, manifest)| (id, manifest)))
             .collect();
@@ -133,7 +142,12 @@ pub fn listed(result: &Path, manifest: Manifest) -> Listed {
         end_ns: manifest.end_ns,
         command: command.unwrap_or_default(),
         error: manifest.error,
+        schedule: manifest.schedule,
+        snapshot_of: manifest.snapshot_of,
         result: result.display().to_string(),
+        publish_state: None,
+        publish_url: None,
+        publish_error: None,
     }
 }
 

@@ -4,14 +4,16 @@
 //! it, and an ID is an index into a dictionary. A new segment needs nothing from an earlier one.
 //!
 //! Spools and raw logs store these types by position. Never change or reorder a field or variant:
-//! add a variant at the end, or a new section in `codec.rs`.
+//! add a variant at the end, or a new section in `codec`.
 
 mod codec;
+mod markers;
 mod numbers;
 
 use serde::{Deserialize, Serialize};
 
 pub use codec::{TIME_ROUNDING, names_in, verify};
+pub use markers::*;
 
 use crate::digest::Digest;
 use crate::elf::Identity;
@@ -46,6 +48,26 @@ pub struct Batch {
     pub occupancies: Vec<Occupancy>,
     /// When the kernel kept throttling the sampling.
     pub throttled: Vec<Span<NodeTime>>,
+    pub markers: Markers,
+    /// In a job. Each segment repeats those of the segments before it.
+    pub arrivals: Vec<Arrival>,
+    /// When the job's last rank here had exited, after which there was nothing to miss.
+    pub vacated_at: Option<NodeTime>,
+}
+
+/// A process's place among those that one launcher started.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rank {
+    pub number: u32,
+    /// How many there are in all, if the launcher says.
+    pub size: Option<u32>,
+}
+
+/// From when a rank was profiled. `None` stands for the job's processes that have no rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Arrival {
+    pub rank: Option<Rank>,
+    pub at: NodeTime,
 }
 
 /// What a counter gained between two instants at which it was read.
@@ -55,6 +77,9 @@ pub struct Reading {
     pub event: u32,
     pub span: Span<NodeTime>,
     pub count: Count,
+    /// It has a section of its own.
+    #[serde(skip)]
+    pub rank: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -298,6 +323,11 @@ pub struct Thread {
     pub process: Option<String>,
     pub name: Option<String>,
     pub container: Option<String>,
+    /// These two have sections of their own.
+    #[serde(skip)]
+    pub pod: Option<String>,
+    #[serde(skip)]
+    pub rank: Option<u32>,
 }
 
 /// For `off-cpu` and `run-queue` it is a span, which begins at `time` and lasts for `weight`.

@@ -36,6 +36,10 @@ impl Knot {
         FleetTime(time.0.saturating_add(self.offset_ns()))
     }
 
+    pub fn to_node(&self, time: FleetTime) -> NodeTime {
+        NodeTime(time.0.saturating_sub(self.offset_ns()))
+    }
+
     pub fn error_at(&self, time: NodeTime) -> Duration {
         let distance = time.since(self.node).max(self.node.since(time));
         Duration::from_nanos((self.error_ns + drift_over(distance)) as u64)

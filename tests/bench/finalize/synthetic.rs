@@ -119,6 +119,8 @@ impl Agent {
                 process: name(),
                 name: name(),
                 container: None,
+                pod: None,
+                rank: None,
             };
             (batch.events, batch.modules) =
                 (vec!["cpu-clock".into()], vec![program.module.clone()]);
@@ -181,6 +183,7 @@ pub fn write(result: &Path, binary: &Path, samples: usize) {
     let (log, timeline) = (LogWriter::create(result).unwrap(), plan.timing.resolve(START));
     let nodes = (0..NODES).map(node).collect();
     log.append(Record::Header(Box::new(Header {
+        schedule: None,
         id: "synthetic".parse().unwrap(),
         plan,
         clock: FleetClock::anchor_now(),
@@ -221,6 +224,8 @@ pub fn write(result: &Path, binary: &Path, samples: usize) {
         log.release().await;
     });
     let manifest = Manifest {
+        snapshot_of: None,
+        schedule: None,
         format: FORMAT,
         recording: "synthetic".into(),
         fleetprof_version: String::new(),

@@ -35,7 +35,6 @@ impl Cgroup {
 
 impl Drop for Cgroup {
     fn drop(&mut self) {
-        let _ = fs::remove_dir(self.folder.join("inner"));
-        let _ = fs::remove_dir(&self.folder);
+        let _ = Command::new("find").arg(&self.folder).args(["-type", "d", "-delete"]).output();
     }
 }

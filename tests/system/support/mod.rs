@@ -3,12 +3,17 @@
 pub mod alignment;
 pub mod arm;
 pub mod cgroup;
+pub mod clues;
+pub mod cluster;
 pub mod fleet;
+pub mod itt;
 pub mod process;
+pub mod readers;
 pub mod real_programs;
 pub mod relay;
 pub mod results;
 pub mod sandbox;
+pub mod synthetic;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -51,6 +56,15 @@ pub fn tools() -> PathBuf {
 #[track_caller]
 pub fn is_root() -> bool {
     machine_has("root, with the right to mount", "test $(id -u) = 0 && unshare --mount true")
+}
+
+/// Whether an ordinary user may sample just what is usual.
+#[track_caller]
+pub fn is_at_usual_level() -> bool {
+    machine_has(
+        "kernel.perf_event_paranoid at 2",
+        "grep -qx 2 /proc/sys/kernel/perf_event_paranoid",
+    )
 }
 
 /// Whether a shell command succeeds. If not, the test is skipped aloud, or in CI fails.

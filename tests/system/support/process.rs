@@ -3,12 +3,13 @@
 use std::fs::File;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command};
+use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
-use super::wait_for;
+use super::{clues, wait_for};
 
 pub struct Running {
     pub child: Child,
@@ -58,6 +59,16 @@ impl Running {
         self.child.try_wait().unwrap().is_some()
     }
 
+    /// For what a busy machine can take minutes over.
+    #[track_caller]
+    pub fn finish_slowly(&mut self) -> Finished {
+        let deadline = Instant::now() + Duration::from_secs(15 * 60);
+        while !self.has_exited() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        self.finish()
+    }
+
     #[track_caller]
     pub fn finish(&mut self) -> Finished {
         let status =
@@ -76,6 +87,8 @@ impl Drop for Running {
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!("--- {}\n{}", self.description, self.stderr());
+        } else if self.description.contains("record") {
+            clues::keep(&self.description, &self.stderr());
         }
         // Once the child is reaped, its number may be someone else's.
         if !self.has_exited() {
@@ -111,6 +124,14 @@ impl Finished {
         found.unwrap_or_else(|| panic!("no {word} in {}", self.stdout))
     }
 
+    /// Its stdout with single spaces, having checked that no line is wider than `width`.
+    #[track_caller]
+    pub fn lines_within(self, width: usize) -> Vec<String> {
+        let stdout = self.exits(0).stdout;
+        assert!(stdout.lines().all(|line| line.chars().count() <= width), "{stdout}");
+        stdout.lines().map(|line| Vec::from_iter(line.split_whitespace()).join(" ")).collect()
+    }
+
     #[track_caller]
     pub fn json(self) -> Value {
         serde_json::from_str(&self.exits(0).stdout).unwrap()
@@ -127,4 +148,11 @@ pub fn column(listing: &Value, field: &str) -> Vec<String> {
 pub fn is_alive(pid: &str) -> bool {
     std::fs::read_to_string(format!("/proc/{}/stat", pid.trim()))
         .is_ok_and(|stat| !stat.contains(") Z "))
+}
+
+/// Some line must match the pattern as a whole.
+#[track_caller]
+pub fn assert_line(lines: &[String], pattern: &str) {
+    let whole = regex_lite::Regex::new(&format!("^{pattern}$")).unwrap();
+    assert!(lines.iter().any(|line| whole.is_match(line)), "no {pattern} in\n{}", lines.join("\n"));
 }

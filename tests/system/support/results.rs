@@ -6,8 +6,10 @@ use std::path::Path;
 use fleetprof_results::ResultFolder;
 use fleetprof_results::tables::{
     CallRow, ConcurrencyRow, CounterRow, EventRow, FrameRow, NodeRow, RecordingRow, RegionRow,
-    SampleRow, StackRow, WindowRow,
+    RegionTimeRow, SampleRow, StackRow, WindowRow,
 };
+
+use super::clues;
 
 /// The least that 0.1 s of CPU time gives, even on a busy machine.
 const MANY: usize = 40;
@@ -21,6 +23,7 @@ pub struct Tables {
     pub nodes: Vec<NodeRow>,
     pub windows: Vec<WindowRow>,
     pub regions: Vec<RegionRow>,
+    pub region_times: Vec<RegionTimeRow>,
     pub events: Vec<EventRow>,
     pub counters: Vec<CounterRow>,
     pub call_counts: Vec<CallRow>,
@@ -48,11 +51,19 @@ impl Tables {
             nodes: result.rows().unwrap(),
             windows: result.rows().unwrap(),
             regions: result.rows().unwrap(),
+            region_times: result.rows().unwrap(),
             events: result.rows().unwrap(),
             counters: result.rows().unwrap(),
             call_counts: result.rows().unwrap(),
             concurrency: result.rows().unwrap(),
         };
+        let describe = |NodeRow { node, status, reason, samples, warnings, .. }: &NodeRow| {
+            format!(
+                "{node}: {status}, {samples} samples, reason {reason:?}, warnings {warnings:?}\n"
+            )
+        };
+        let nodes = String::from_iter(tables.nodes.iter().map(describe));
+        clues::keep(&format!("the nodes of {}", path.display()), &nodes);
         tables.check();
         tables
     }
@@ -106,12 +117,35 @@ impl Tables {
         self.samples.iter().filter(move |sample| &*sample.node == node)
     }
 
+    /// Where ranks have windows of their own, the time in which any of them is covered.
     pub fn windows_of(&self, node: &str) -> Vec<(i64, i64)> {
-        self.windows
-            .iter()
-            .filter(|window| &*window.node == node)
-            .map(|window| (window.start_ns, window.end_ns))
-            .collect()
+        let rows = Vec::from_iter(self.windows.iter().filter(|window| &*window.node == node));
+        let mut spans = Vec::from_iter(rows.iter().map(|window| (window.start_ns, window.end_ns)));
+        if rows.iter().any(|window| window.rank != rows[0].rank) {
+            spans.sort_unstable();
+            spans.dedup_by(|next, last| {
+                let overlaps = next.0 < last.1;
+                last.1 = last.1.max(if overlaps { next.1 } else { 0 });
+                overlaps
+            });
+        }
+        spans
+    }
+
+    /// In milliseconds from the start.
+    pub fn windows_of_rank(&self, rank: i64) -> Vec<(f64, f64)> {
+        let offset = |time: i64| (time - self.recording.start_ns) as f64 / 1e6;
+        let rows = self.windows.iter().filter(|window| window.rank == Some(rank));
+        rows.map(|window| (offset(window.start_ns), offset(window.end_ns))).collect()
+    }
+
+    /// Each process that has whole stacks with these calls, as its rank and node.
+    #[track_caller]
+    pub fn ranks_in(&self, calls: &[&str]) -> Vec<String> {
+        let samples = self.expect(calls, "complete").into_iter();
+        let processes = BTreeSet::from_iter(samples.map(|it| (it.rank, &it.node, it.pid)));
+        let rank = |rank: Option<i64>| rank.map_or("-".into(), |rank| rank.to_string());
+        processes.into_iter().map(|(it, node, _)| format!("{} {node}", rank(it))).collect()
     }
 
     /// The windows that every node has, in milliseconds from the start.

@@ -1,6 +1,6 @@
 //! A folder to run fleetprof in, with a home and a runtime folder of its own.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use super::process::{Finished, Running, column};
 use super::results::Tables;
-use super::{is_root, machine_has, tools, wait_until};
+use super::{clues, is_at_usual_level, is_root, tools, wait_until};
 
 const NOBODY: u32 = 65534;
 
@@ -20,17 +20,27 @@ pub fn project() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
-pub struct Sandbox(TempDir);
+pub struct Sandbox {
+    folder: TempDir,
+    /// Words that go before every command.
+    entrance: Vec<OsString>,
+}
 
 impl Sandbox {
     pub fn new() -> Self {
-        let sandbox = Self(tempfile::Builder::new().prefix("fleetprof-test-").tempdir().unwrap());
+        let folder = tempfile::Builder::new().prefix("fleetprof-test-").tempdir().unwrap();
+        let sandbox = Self { folder, entrance: Vec::new() };
         fs::create_dir(sandbox.path("run")).unwrap();
         sandbox
     }
 
+    /// For a place that has its own `fleetprof` on its PATH.
+    pub fn enter_through(&mut self, words: Vec<OsString>) {
+        self.entrance = words;
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        self.folder.path().join(name)
     }
 
     pub fn touch(&self, name: &str) {
@@ -64,9 +74,11 @@ impl Sandbox {
     }
 
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = Command::new(program);
-        command.current_dir(self.0.path()).stdin(Stdio::null());
-        command.env("HOME", self.0.path()).env("XDG_RUNTIME_DIR", self.path("run"));
+        let mut words = self.entrance.iter().map(OsString::as_os_str).chain([program.as_ref()]);
+        let mut command = Command::new(words.next().unwrap());
+        command.args(words);
+        command.current_dir(self.folder.path()).stdin(Stdio::null());
+        command.env("HOME", self.folder.path()).env("XDG_RUNTIME_DIR", self.path("run"));
         for name in ["FLEETPROF_TICKET", "FLEETPROF_LOG", "XDG_CACHE_HOME", "XDG_STATE_HOME"] {
             command.env_remove(name);
         }
@@ -75,7 +87,8 @@ impl Sandbox {
 
     /// `fleetprof` with arguments split as a shell would.
     pub fn fleetprof(&self, arguments: &str) -> Command {
-        let mut command = self.command(FLEETPROF);
+        let mut command =
+            self.command(if self.entrance.is_empty() { FLEETPROF } else { "fleetprof" });
         command.args(shlex::split(arguments).unwrap());
         command
     }
@@ -116,11 +129,7 @@ impl Sandbox {
     /// Runs `fleetprof` as an ordinary user, at the usual level of privilege. `None` if that cannot be.
     #[track_caller]
     pub fn run_unprivileged(&self, arguments: &str) -> Option<Finished> {
-        let is_usual = machine_has(
-            "kernel.perf_event_paranoid at 2",
-            "grep -qx 2 /proc/sys/kernel/perf_event_paranoid",
-        );
-        (is_usual && is_root()).then(|| {
+        (is_at_usual_level() && is_root()).then(|| {
             if !self.has("fleetprof") {
                 self.hand_over(NOBODY);
             }
@@ -175,11 +184,10 @@ impl Sandbox {
     ) {
         wait_until(&format!("the {field} of {recording}"), || {
             let status = self.run(&format!("status {recording} --format json"));
-            status.status == 0
-                && column(&status.json(), field)
-                    .iter()
-                    .enumerate()
-                    .all(|(node, value)| passes(node, value))
+            let values =
+                if status.status == 0 { column(&status.json(), field) } else { Vec::new() };
+            // A job has no nodes at first.
+            !values.is_empty() && values.iter().enumerate().all(|(node, value)| passes(node, value))
         });
     }
 
@@ -195,7 +203,7 @@ impl Sandbox {
         let before = column(&self.json(&format!("status {recording}")), "samples");
         let count = |text: &str| text.parse::<u64>().unwrap();
         self.wait_for_nodes(recording, "samples", |node, now| {
-            count(now) > count(&before[node]) + 150
+            count(now) > before.get(node).map_or(0, |it| count(it)) + 150
         });
     }
 
@@ -206,6 +214,7 @@ impl Sandbox {
 
 impl Drop for Sandbox {
     fn drop(&mut self) {
+        clues::print_if_failing();
         // Lets go of any `waiter` that a failed test left, and ends any detached recording.
         self.touch("done");
         for entry in fs::read_dir(self.path("run/fleetprof")).into_iter().flatten().flatten() {

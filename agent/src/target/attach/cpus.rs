@@ -18,9 +18,19 @@ use crate::proc::numbers_in;
 #[derive(Default)]
 pub struct OnEachCpu {
     incarnations: FxHashMap<u16, Option<u64>>,
+    set: u32,
 }
 
 impl OnEachCpu {
+    /// For one of several subjects.
+    pub fn numbered(set: u32) -> Self {
+        Self { set, ..Self::default() }
+    }
+
+    pub fn close(&self, sources: &Mutex<Sources>) {
+        self.incarnations.keys().for_each(|cpu| lock(sources).close_on(self.set, *cpu));
+    }
+
     /// Returns whether it opened any, so that records before now may be missing.
     pub fn keep_open(
         &mut self,
@@ -35,8 +45,8 @@ impl OnEachCpu {
                 continue;
             }
             let mut sources = lock(sources);
-            sources.close_on(cpu);
-            let outcome = sources.add_on(subject, cpu);
+            sources.close_on(self.set, cpu);
+            let outcome = sources.add_on(subject, self.set, cpu);
             // A CPU is listed as online a moment before it takes events, so it is tried again.
             if outcome.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::ENODEV)) {
                 continue;

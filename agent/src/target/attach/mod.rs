@@ -3,8 +3,11 @@
 
 mod cgroup;
 mod cpus;
+mod hierarchy;
 mod names;
+mod pods;
 mod processes;
+mod slurm;
 mod threads;
 
 use std::sync::Mutex;
@@ -26,6 +29,8 @@ pub struct Findings {
     pub has_matched: bool,
     /// Nothing more can ever match.
     pub is_over: bool,
+    /// There have been matches, and there are none now.
+    pub is_vacant: bool,
 }
 
 pub trait Finder: Send {
@@ -55,7 +60,13 @@ pub trait Finder: Send {
 pub fn finder(target: &Attach, follow_children: bool) -> Result<Box<dyn Finder>, Problem> {
     Ok(match target {
         Attach::Pids(pids) => Box::new(processes::ByPid::new(pids, follow_children)),
-        Attach::Processes(names) => Box::new(processes::ByName::new(names, follow_children)),
+        Attach::Processes(names) => {
+            Box::new(processes::ByMatch::new(names::Names(names.clone()), follow_children))
+        }
+        Attach::SlurmJob(id) => {
+            Box::new(processes::ByMatch::new(slurm::SlurmJob::new(*id), follow_children))
+        }
+        Attach::Pod(pattern) => Box::new(pods::ByPod::new(pattern)?),
         Attach::Cgroup(path) => Box::new(cgroup::ByCgroup::at(path.0.as_ref())?),
         Attach::Container(name) => Box::new(cgroup::ByCgroup::of_container(name)?),
         Attach::SystemWide => Box::new(cpus::WholeMachine::default()),

@@ -1,10 +1,12 @@
-//! Whether a process goes by a name.
+//! `--process`: whether a process goes by a name.
 
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 
 use fleetprof_shared::batch::Pid;
 use fleetprof_shared::plan::OsText;
+
+use super::processes::Criterion;
 
 /// The kernel cuts a process's own name to this length.
 const COMM_BYTES: usize = 15;
@@ -14,8 +16,21 @@ const COMM_BYTES: usize = 15;
 const INTERPRETERS: [&str; 12] =
     ["bash", "dash", "julia", "lua", "node", "perl", "php", "python", "ruby", "sh", "tclsh", "zsh"];
 
+pub struct Names(pub Vec<OsText>);
+
+impl Criterion for Names {
+    fn matches(&self, pid: Pid) -> bool {
+        has_any(pid, &self.0)
+    }
+
+    fn absence(&self) -> String {
+        let names: Vec<_> = self.0.iter().map(|name| format!("{:?}", name.0)).collect();
+        format!("no process named {} has been found", names.join(" or "))
+    }
+}
+
 /// The whole name must match: that of its executable, of the link it was run by, or of its script.
-pub fn has_any(pid: Pid, names: &[OsText]) -> bool {
+fn has_any(pid: Pid, names: &[OsText]) -> bool {
     let path = |file: &str| format!("/proc/{}/{file}", pid.0);
     let Ok(comm) = fs::read(path("comm")) else { return false };
     let executable = fs::read_link(path("exe")).unwrap_or_default();

@@ -1,15 +1,14 @@
-//! `--pid` and `--process`.
+//! Processes that are given by pid, or found by what they are.
 
 use std::sync::Mutex;
 
 use fleetprof_shared::batch::Pid;
-use fleetprof_shared::plan::OsText;
 use fleetprof_shared::problem::Problem;
 use fleetprof_shared::threads::lock;
 use rustc_hash::FxHashMap;
 
 use super::threads::{attach, with_descendants};
-use super::{Finder, Findings, names};
+use super::{Finder, Findings};
 use crate::perf::Sources;
 use crate::proc::{living, numbers_in, status};
 
@@ -93,8 +92,15 @@ fn check_is_process(pid: Pid) -> Result<(), String> {
     }
 }
 
-pub struct ByName {
-    names: Vec<OsText>,
+pub trait Criterion: Send {
+    fn matches(&self, pid: Pid) -> bool;
+
+    /// See [`Finder::absence`].
+    fn absence(&self) -> String;
+}
+
+pub struct ByMatch<C> {
+    criterion: C,
     follow_children: bool,
     attached: Known,
     /// Matches that need no more thought: they have events one way or another, or were refused.
@@ -102,17 +108,19 @@ pub struct ByName {
     /// The look at which each process was first seen.
     seen: FxHashMap<Pid, u64>,
     looks: u64,
+    has_matched: bool,
 }
 
-impl ByName {
-    pub fn new(names: &[OsText], follow_children: bool) -> Self {
+impl<C> ByMatch<C> {
+    pub fn new(criterion: C, follow_children: bool) -> Self {
         Self {
-            names: names.to_vec(),
+            criterion,
             follow_children,
             attached: Known::default(),
             handled: Known::default(),
             seen: FxHashMap::default(),
             looks: 0,
+            has_matched: false,
         }
     }
 
@@ -126,7 +134,7 @@ impl ByName {
     }
 }
 
-impl Finder for ByName {
+impl<C: Criterion> Finder for ByMatch<C> {
     fn look(&mut self, sources: &Mutex<Sources>, findings: &mut Findings) -> Result<(), Problem> {
         let (look, me) = (self.looks, std::process::id() as i32);
         self.looks += 1;
@@ -142,25 +150,26 @@ impl Finder for ByName {
         let is_due = |first: u64| is_thorough || (first > 0 && look - first < YOUNG_FOR_LOOKS);
         let due = self.seen.iter().filter(|(_, first)| is_due(**first)).map(|(pid, _)| *pid);
         let mut matches: Vec<_> = due
-            .filter(|pid| !self.handled.0.contains_key(pid) && names::has_any(*pid, &self.names))
+            .filter(|pid| !self.handled.0.contains_key(pid) && self.criterion.matches(*pid))
             .collect();
         self.handled.add(&matches);
         matches.retain(|pid| self.handled.0.contains_key(pid) && !self.has_inherited_events(*pid));
         if !matches.is_empty() {
             self.attached.add(&attach(&matches, self.follow_children, sources, findings)?);
         }
+        self.has_matched |= findings.has_matched;
+        findings.is_vacant =
+            self.has_matched && self.handled.0.keys().all(|it| living(*it).is_none());
         Ok(())
     }
 
     fn running(&self) -> Vec<Pid> {
-        let named = Vec::from_iter(
-            numbers_in("/proc").map(Pid).filter(|pid| names::has_any(*pid, &self.names)),
-        );
+        let named =
+            Vec::from_iter(numbers_in("/proc").map(Pid).filter(|pid| self.criterion.matches(*pid)));
         if self.follow_children { with_descendants(&named) } else { named }
     }
 
     fn absence(&self) -> String {
-        let names: Vec<_> = self.names.iter().map(|name| format!("{:?}", name.0)).collect();
-        format!("no process named {} has been found", names.join(" or "))
+        self.criterion.absence()
     }
 }

@@ -10,11 +10,12 @@ use fleetprof_shared::problem::Problem;
 use fleetprof_shared::threads::lock;
 use procfs::process::all_processes;
 use rustc_hash::FxHashSet;
-use rustix::process::{Resource, getrlimit};
 
 use super::Findings;
+use crate::machine::lacks_descriptors;
 use crate::perf::{Sources, Subject, is_denial};
 use crate::proc::{living, numbers_in};
+use crate::target::rank_of;
 
 /// A thread born during a pass inherits events only if its parent had them by then, so the next
 /// pass opens its own. One that has both is sampled twice, and the pipeline drops the copies.
@@ -23,9 +24,6 @@ const MOST_PASSES: usize = 5;
 
 /// For a `clone` that was under way when its thread got events, and so inherited none.
 const CLONE_TIME: Duration = Duration::from_millis(3);
-
-/// For the spool, the connection, and the binaries that are held open.
-const SPARE_DESCRIPTORS: usize = 200;
 
 const COUNTED_TWICE: &str = "threads or children were born during the attach, and may be counted twice; \
                              --cgroup and a launched command have no such race";
@@ -62,7 +60,8 @@ pub fn attach(
         let each = lock(sources).descriptors_each();
         check_descriptors(threads.len(), each)?;
         for (pid, tid) in threads {
-            match lock(sources).add(Subject::Thread(tid)) {
+            let rank = has_counters.then(|| rank_of(pid).flatten()).flatten();
+            match lock(sources).add(Subject::Thread(tid), rank.map(|rank| rank.number)) {
                 Ok(()) if !attached.contains(&pid) => attached.push(pid),
                 Err(error) if is_denial(&error) && !denied.contains(&pid) => denied.push(pid),
                 Err(error) if !is_denial(&error) && !has_exited(&error) => {
@@ -116,12 +115,11 @@ pub fn with_descendants(roots: &[Pid]) -> Vec<Pid> {
 }
 
 fn check_descriptors(threads: usize, each: usize) -> Result<(), Problem> {
-    let needed = numbers_in("/proc/self/fd").count() + threads * each + SPARE_DESCRIPTORS;
-    match getrlimit(Resource::Nofile).current {
-        Some(limit) if limit < needed as u64 => Err(Problem::failure(format!(
+    match lacks_descriptors(threads * each) {
+        Some((needed, limit)) => Err(Problem::failure(format!(
             "attaching to {threads} threads needs {needed} open files, and the limit is {limit}; \
              raise `ulimit -Hn` (LimitNOFILE under systemd), or use --cgroup, which needs only {each}"
         ))),
-        _ => Ok(()),
+        None => Ok(()),
     }
 }

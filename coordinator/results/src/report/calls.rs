@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::matrix::{Matrix, top_and_rest};
 use crate::Text;
+use crate::matrix::{Cell, Matrix, top_and_rest};
 use crate::render::grouped;
 use crate::tables::EventRow;
 
@@ -47,7 +47,7 @@ pub fn call_matrix(calls: &[Calls], top: usize, nodes: &[&Text]) -> Matrix {
                 .iter()
                 .filter_map(|it| it.nodes.get(*node).copied())
                 .reduce(|sum, more| sum + more)
-                .map(grouped)
+                .map_or(Cell::unknown("-"), |calls| Cell::new(calls as f64, grouped(calls)))
         };
         matrix.add(
             [name, module.into(), grouped(group.iter().map(|it| it.calls).sum::<i64>())],

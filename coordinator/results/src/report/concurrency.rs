@@ -1,15 +1,15 @@
 //! How many threads ran at once, and what ran while cores were idle.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use serde::Serialize;
 
 use super::functions::rank;
-use super::matrix::Matrix;
 use super::scan::Sums;
 use super::{CPU_CLOCK, HotFunction};
-use crate::render::{seconds, table};
+use crate::matrix::{Cell, Matrix};
+use crate::render::{fitted_table, seconds};
 use crate::tables::{ConcurrencyRow, NodeRow, Table};
 use crate::{ResultFolder, Text};
 
@@ -50,8 +50,8 @@ impl Levels {
             .sum()
     }
 
-    fn mean(&self) -> String {
-        format!("{:.2}", self.cpu_ns() / self.whole_ns().max(1) as f64)
+    fn mean(&self) -> f64 {
+        self.cpu_ns() / self.whole_ns().max(1) as f64
     }
 
     fn percent(&self, ns: i64) -> f64 {
@@ -86,9 +86,9 @@ impl Concurrency {
             return Ok(None);
         }
         // A node that never found its target must not pass for an idle one.
-        let without_target: Vec<_> =
-            nodes.iter().filter(|row| row.covered_ns == 0).map(|row| &row.node).collect();
-        all.retain(|(node, ..), _| !without_target.contains(&node));
+        let with_target = nodes.iter().filter(|row| row.covered_ns > 0).map(|row| &row.node);
+        let with_target = BTreeSet::from_iter(with_target);
+        all.retain(|(node, ..), _| with_target.contains(node));
         let levels = all.into_iter().map(|((node, pid, process), ns_by_threads)| Levels {
             node,
             pid,
@@ -102,20 +102,19 @@ impl Concurrency {
 
         let cpus: BTreeMap<_, _> =
             nodes.iter().map(|row| (&row.node, row.cpus.unwrap_or(0))).collect();
-        let idle_functions = rank(sums.points.iter().filter_map(|(key, (samples, weight))| {
-            let ([event, function, module, node], running) =
-                (sums.names_of(key), key.running_threads);
-            let idle = cpus.get(node)? - running;
+        let idle_functions = rank(sums.points.iter().filter_map(|point| {
+            let (running, sum) = (point.running_threads, point.sum);
+            let idle = cpus.get(&point.names[2])? - running;
             // The threads that run share the blame.
-            (&**event == CPU_CLOCK && running > 0 && idle > 0).then(|| {
-                ([function, module, node], *samples, weight.saturating_mul(idle) / running)
+            (&*point.event == CPU_CLOCK && running > 0 && idle > 0).then(|| {
+                (point.names.each_ref(), sum.samples, sum.weight.saturating_mul(idle) / running)
             })
         }));
         Ok(Some(Self { nodes: of_nodes, processes, idle_functions }))
     }
 
     pub(super) fn by_node(&self, nodes: &[&Text]) -> Matrix {
-        let mut matrix = Matrix::new(&["threads"], None);
+        let mut matrix = Matrix::new(&["threads"], None).two_sided();
         let known: BTreeMap<_, _> =
             self.nodes.iter().map(|levels| (&levels.node, levels)).collect();
         let each = || nodes.iter().map(|node| known.get(node));
@@ -127,8 +126,14 @@ impl Concurrency {
             .chain((2..end).step_by(step).map(|from| from..end.min(from + step)))
         {
             let cell = |levels: Option<&&Levels>| {
-                let ns: i64 = levels?.ns_by_threads.iter().take(range.end).skip(range.start).sum();
-                (ns > 0).then_some(format!("{} {:>3.0}%", seconds(ns), levels?.percent(ns)))
+                let Some(levels) = levels else { return Cell::unknown("-") };
+                match levels.ns_by_threads.iter().take(range.end).skip(range.start).sum() {
+                    0 => Cell::zero(),
+                    ns => Cell::new(
+                        ns as f64,
+                        format!("{} {:>3.0}%", seconds(ns), levels.percent(ns)),
+                    ),
+                }
             };
             let name = if range.len() == 1 {
                 range.start.to_string()
@@ -137,11 +142,12 @@ impl Concurrency {
             };
             matrix.add([name], each().map(cell));
         }
-        matrix.add(["mean".to_owned()], each().map(|levels| Some(levels?.mean())));
+        let mean = |levels: &&Levels| Cell::new(levels.mean(), format!("{:.2}", levels.mean()));
+        matrix.add(["mean".to_owned()], each().map(|it| it.map_or(Cell::unknown("-"), mean)));
         matrix
     }
 
-    pub(super) fn by_process(&self, top: usize) -> String {
+    pub(super) fn by_process(&self, top: usize, width: usize) -> String {
         let row = |levels: &Levels| {
             let mut longest: Vec<_> = levels
                 .ns_by_threads
@@ -162,13 +168,15 @@ impl Concurrency {
                 pid.to_string(),
                 levels.node.to_string(),
                 seconds(levels.whole_ns()),
-                levels.mean(),
+                format!("{:.2}", levels.mean()),
                 Vec::from_iter(shares).join("  "),
             ]
         };
-        table(
+        fitted_table(
             &["process", ">pid", "node", ">seen for", ">mean", "threads"],
-            self.processes.iter().take(top).map(row),
+            &Vec::from_iter(self.processes.iter().take(top).map(row)),
+            (2, &[3]),
+            width,
         )
     }
 }

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::matrix::Matrix;
 use super::metrics::Metric;
 use crate::Text;
+use crate::matrix::{Cell, Matrix};
 use crate::render::{by_key, duration, grouped};
 use crate::tables::{ABSENT, EventRow, MEASURED, NEVER_RAN, share_measured};
 
@@ -46,14 +46,15 @@ impl Total {
         }
     }
 
-    fn to_text(&self, is_in_ns: bool) -> String {
-        let Some(total) = self.total else { return self.status.into() };
+    fn to_cell(&self, is_in_ns: bool) -> Cell {
+        let Some(total) = self.total else { return Cell::unknown(self.status) };
         let share = self.share_measured.filter(|share| *share < 1.0);
         let share = share
             .map(|share| format!(" ({:.0}%)", (share * 100.0).clamp(1.0, 99.0)))
             .unwrap_or_default();
         let lack = String::from_iter(self.absent_on.iter().map(|pmu| format!(" without {pmu}")));
-        format!("{}{share}{lack}", if is_in_ns { duration(total) } else { grouped(total) })
+        let figure = if is_in_ns { duration(total) } else { grouped(total) };
+        Cell::new(total as f64, format!("{figure}{share}{lack}"))
     }
 }
 
@@ -82,15 +83,17 @@ pub fn counts(events: &[EventRow]) -> Vec<Counted> {
 }
 
 pub fn count_matrix(counts: &[Counted], metrics: &[Metric], nodes: &[&Text]) -> Matrix {
-    let mut matrix = Matrix::new(&["event"], None);
+    let mut matrix = Matrix::new(&["event"], None).two_sided();
     for Counted { event, unit, nodes: totals } in counts {
         matrix.add(
             [event.to_string()],
-            nodes.iter().map(|node| Some(totals.get(*node)?.to_text(&**unit == "ns"))),
+            nodes.iter().map(|node| {
+                totals.get(*node).map_or(Cell::unknown("-"), |it| it.to_cell(&**unit == "ns"))
+            }),
         );
     }
     for metric in metrics {
-        matrix.add([metric.metric.to_owned()], nodes.iter().map(|node| metric.text_on(node)));
+        matrix.add([metric.metric.to_owned()], nodes.iter().map(|node| metric.cell_of(node)));
     }
     matrix
 }
@@ -99,7 +102,7 @@ pub fn count_matrix(counts: &[Counted], metrics: &[Metric], nodes: &[&Text]) -> 
 mod tests {
     use super::*;
     use crate::report::metrics::metrics;
-    use crate::tables::NodeRow;
+    use crate::tables::WindowRow;
 
     fn row(node: &str, event: &str, total: Option<i64>, running_ns: i64) -> EventRow {
         let status = if total.is_some() { MEASURED } else { NEVER_RAN }.into();
@@ -138,9 +141,14 @@ mod tests {
             worth(1, row("b", "fp-scalar", Some(5), 100)),
             worth(4, row("b", "fp-256-double", None, 0)),
         ];
-        let nodes = [NodeRow { node: "a".into(), covered_ns: 500_000_000, ..NodeRow::default() }];
+        let windows = [false, true].map(|gated| WindowRow {
+            node: "a".into(),
+            end_ns: 500_000_000,
+            gated,
+            ..WindowRow::default()
+        });
         let names = ["a", "b"].map(Text::from);
-        let text = count_matrix(&counts(&events), &metrics(&events, &nodes), &names.each_ref())
+        let text = count_matrix(&counts(&events), &metrics(&events, &windows), &names.each_ref())
             .to_text(&names.each_ref(), 80);
         let lines = Vec::from_iter(
             text.lines().skip(1).map(|line| Vec::from_iter(line.split_whitespace()).join(" ")),

@@ -67,6 +67,34 @@ impl Report {
                 }
                 &["node", "pid", "process", "threads", "duration_ns"]
             }
+            Section::Regions => {
+                for it in self.regions.iter().flat_map(|regions| &regions.names) {
+                    for (node, times) in &it.nodes {
+                        let mut row = json!(times);
+                        (row["node"], row["kind"]) = (json!(node), json!(it.kind));
+                        (row["domain"], row["name"]) = (json!(it.domain), json!(it.name));
+                        rows.push(row);
+                    }
+                }
+                &[
+                    "node",
+                    "kind",
+                    "domain",
+                    "name",
+                    "count",
+                    "slow",
+                    "good",
+                    "fast",
+                    "min_ns",
+                    "p50_ns",
+                    "p90_ns",
+                    "p99_ns",
+                    "max_ns",
+                    "total_ns",
+                    "cpu_ns",
+                    "are_classes_estimated",
+                ]
+            }
             Section::Idle => {
                 rows.extend(
                     self.concurrency

@@ -7,10 +7,10 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use super::CPU_CLOCK;
-use super::matrix::{Matrix, top_and_rest};
 use super::scan::Sums;
 use crate::Text;
-use crate::render::{abbreviated, by_key, seconds};
+use crate::matrix::{Cell, Matrix, top_and_rest};
+use crate::render::{by_key, weight};
 use crate::tables::{EventRow, MEASURED};
 
 #[derive(Debug, Serialize)]
@@ -47,26 +47,11 @@ pub struct Cost {
 pub fn profiles(sums: &Sums, events: &[EventRow]) -> (Vec<HotFunction>, Vec<Profile>) {
     let sampled =
         || events.iter().filter(|row| &*row.method == "sampled" && &*row.status == MEASURED);
-    let mut on_pmus = FxHashMap::<_, Vec<_>>::default();
-    sampled().for_each(|row| on_pmus.entry((&row.event, &row.node)).or_default().push(row));
     let ranking = |wanted: &str| {
-        rank(sums.points.iter().filter_map(|(key, (samples, weight))| {
-            let [event, function, module, node] =
-                Some(sums.names_of(key)).filter(|it| &**it[0] == wanted)?;
-            let mut rows = on_pmus.get(&(event, node)).into_iter().flatten();
-            let share = rows
-                .find(|row| row.cpus.is_empty() || row.cpus.contains(&key.cpu))
-                .and_then(|row| row.share_measured());
-            let weight = share
-                .filter(|it| 0.0 < *it && *it < 1.0)
-                .map_or(*weight, |it| (*weight as f64 / it) as i64);
-            Some(([function, module, node], *samples, weight))
-        }))
+        let points = sums.points.iter().filter(|point| &*point.event == wanted);
+        rank(points.map(|point| (point.names.each_ref(), point.sum.samples, point.sum.weight)))
     };
-    let mut hotspots = ranking(CPU_CLOCK);
-    for cost in hotspots.iter_mut().flat_map(|hot| hot.nodes.values_mut().chain([&mut hot.fleet])) {
-        cost.cpu_ns = Some(cost.weight);
-    }
+    let hotspots = in_cpu_time(ranking(CPU_CLOCK));
     let others = sampled()
         .filter(|row| &*row.event != CPU_CLOCK && row.collector.as_deref() != Some("waits"));
     let profile = |(event, units): (&Text, Vec<&Text>)| Profile {
@@ -75,6 +60,14 @@ pub fn profiles(sums: &Sums, events: &[EventRow]) -> (Vec<HotFunction>, Vec<Prof
         functions: ranking(event),
     };
     (hotspots, by_key(others.map(|row| (&row.event, &row.unit))).into_iter().map(profile).collect())
+}
+
+/// For a ranking by `cpu-clock`.
+pub fn in_cpu_time(mut ranking: Vec<HotFunction>) -> Vec<HotFunction> {
+    for cost in ranking.iter_mut().flat_map(|hot| hot.nodes.values_mut().chain([&mut hot.fleet])) {
+        cost.cpu_ns = Some(cost.weight);
+    }
+    ranking
 }
 
 /// Each part has a function, its module and a node, and then samples and their weight.
@@ -122,9 +115,8 @@ pub fn matrix(
             let costs = || group.iter().filter_map(|hot| hot.nodes.get(*node));
             let percent = 100.0 * costs().map(|cost| cost.share).sum::<f64>();
             match costs().fold(0i64, |sum, cost| sum.saturating_add(cost.weight)) {
-                0 => lack(node),
-                ns if is_in_ns => Some(format!("{} {percent:>3.0}%", seconds(ns))),
-                count => Some(format!("{} {percent:>3.0}%", abbreviated(count as f64))),
+                0 => lack(node).map_or(Cell::zero(), |why| Cell::unknown(&why)),
+                sum => Cell::new(sum as f64, format!("{} {percent:>3.0}%", weight(sum, is_in_ns))),
             }
         };
         matrix.add([name, module.into(), format!("{:.1}%", share * 100.0)], nodes.iter().map(cell));

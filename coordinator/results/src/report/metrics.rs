@@ -6,11 +6,12 @@ use serde::Serialize;
 
 use super::counts::{Total, by_node, counted};
 use crate::Text;
+use crate::matrix::Cell;
 use crate::render::{abbreviated, by_key};
-use crate::tables::{ABSENT, CUT_SHORT, EventRow, NodeRow};
+use crate::tables::{ABSENT, CUT_SHORT, EventRow, WindowRow};
 
 /// The name, what is divided by what, and whether it is a share.
-const RATIOS: [(&str, &str, &str, bool); 4] = [
+pub const RATIOS: [(&str, &str, &str, bool); 4] = [
     ("instructions per cycle", "instructions", "cycles", false),
     ("uops per cycle", "uops", "cycles", false),
     ("branch miss rate", "branch-misses", "branches", true),
@@ -23,9 +24,13 @@ pub struct Metric {
     pub nodes: BTreeMap<Text, f64>,
 }
 
-pub fn metrics(events: &[EventRow], nodes: &[NodeRow]) -> Vec<Metric> {
+pub fn metrics(events: &[EventRow], windows: &[WindowRow]) -> Vec<Metric> {
     let (rows, mut found) = (Vec::from_iter(counted(events)), Vec::new());
-    let covered: BTreeMap<_, _> = nodes.iter().map(|row| (&row.node, row.covered_ns)).collect();
+    let mut covered = BTreeMap::<_, i64>::new();
+    // Nothing is counted in standby.
+    for window in windows.iter().filter(|window| !window.gated) {
+        *covered.entry(&window.node).or_default() += window.end_ns - window.start_ns;
+    }
     for (node, rows) in by_node(&rows) {
         let total = |keep: &dyn Fn(&EventRow) -> bool| {
             let rows = Vec::from_iter(rows.iter().copied().filter(|row| keep(row)));
@@ -68,13 +73,14 @@ pub fn metrics(events: &[EventRow], nodes: &[NodeRow]) -> Vec<Metric> {
 }
 
 impl Metric {
-    pub(super) fn text_on(&self, node: &Text) -> Option<String> {
-        let value = self.nodes.get(node)?;
-        Some(match RATIOS.iter().find(|ratio| ratio.0 == self.metric) {
+    pub(super) fn cell_of(&self, node: &Text) -> Cell {
+        let Some(value) = self.nodes.get(node) else { return Cell::unknown("-") };
+        let text = match RATIOS.iter().find(|ratio| ratio.0 == self.metric) {
             Some((.., true)) => format!("{:.2}%", value * 100.0),
             Some(_) => format!("{value:.2}"),
             None => abbreviated(*value),
-        })
+        };
+        Cell::new(*value, text)
     }
 }
 

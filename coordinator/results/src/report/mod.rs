@@ -5,14 +5,19 @@ mod concurrency;
 mod counts;
 mod csv;
 mod functions;
-mod matrix;
+mod histogram;
 mod metrics;
+mod node_table;
 mod notes;
+mod ranks;
+mod region_tables;
+mod regions;
 mod scan;
+mod slow_frames;
 mod text;
 mod waits;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
@@ -21,13 +26,17 @@ pub use concurrency::{Concurrency, Levels};
 pub use counts::{Counted, Total};
 pub use functions::{Cost, HotFunction, Profile};
 pub use metrics::Metric;
-pub use notes::{UnnamedModule, is_unnamed};
+pub(crate) use metrics::RATIOS;
+pub use notes::{HIDDEN_TOTALS, UnnamedModule, is_unnamed};
+pub use ranks::RankReport;
+pub use regions::{Classes, FrameRates, NamedRegions, Regions, Times};
 pub use waits::{WaitSite, WaitTotal, Waits};
 
-use crate::tables::{EventRow, NodeRow, RecordingRow, RegionRow, WindowRow};
+use crate::samples::{Field, Filter, Samples};
+use crate::tables::{
+    CPU_CLOCK, ConcurrencyRow, EventRow, NodeRow, RegionRow, RegionTimeRow, WindowRow,
+};
 use crate::{ResultFolder, Text, render};
-
-const CPU_CLOCK: &str = "cpu-clock";
 
 #[derive(Debug, Serialize)]
 pub struct Report {
@@ -45,12 +54,29 @@ pub struct Report {
     pub metrics: Vec<Metric>,
     pub calls: Vec<Calls>,
     pub concurrency: Option<Concurrency>,
+    pub regions: Option<Regions>,
     pub nodes: Vec<NodeReport>,
+    /// Of a job, in order.
+    pub ranks: Vec<RankReport>,
     pub events: Vec<EventRow>,
     pub marks: Vec<Mark>,
+    /// How many samples the filters keep, if there are any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kept_samples: Option<i64>,
     pub unnamed_modules: Vec<UnnamedModule>,
+    /// The filters keep only part of a node, to which its totals do not apply.
+    #[serde(skip)]
+    pub hides_totals: bool,
+    #[serde(skip)]
+    keeps_part_of_nodes: bool,
+    /// About the whole job, whatever the filters keep.
+    #[serde(skip)]
+    rank_notes: Vec<String>,
     #[serde(skip)]
     can_be_finalized: bool,
+    /// From the manifest, for notes on what was asked for and did not come.
+    #[serde(skip)]
+    plan: serde_json::Value,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,14 +88,24 @@ pub enum Section {
     Calls,
     Concurrency,
     Idle,
+    Regions,
 }
 
 /// Which function the time of inlined code goes to.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Inlined {
     /// The one that it was inlined into. So perf has it, and it is the same without debug info.
     ToOuter,
     ToItself,
+}
+
+impl Inlined {
+    pub(crate) fn field(self) -> Field {
+        match self {
+            Self::ToOuter => Field::OuterFunction,
+            Self::ToItself => Field::Function,
+        }
+    }
 }
 
 #[derive(Debug, Serialize)]
@@ -84,6 +120,7 @@ pub struct NodeReport {
 pub struct Window {
     pub start_ns: i64,
     pub end_ns: i64,
+    pub gated: bool,
 }
 
 #[derive(Debug, Serialize)]
@@ -94,23 +131,50 @@ pub struct Mark {
 
 impl Report {
     pub fn of(result: &ResultFolder, inlined: Inlined) -> Result<Self> {
-        let recording =
-            result.rows::<RecordingRow>()?.pop().context("the recordings table is empty")?;
-        let (nodes, events) = (result.rows::<NodeRow>()?, events_of(result)?);
-        let sums = scan::Sums::of(result, inlined, &events)?;
+        Self::with_thresholds(result, inlined, FrameRates::default())
+    }
+
+    pub fn with_thresholds(
+        result: &ResultFolder,
+        inlined: Inlined,
+        thresholds: FrameRates,
+    ) -> Result<Self> {
+        Self::of_samples(&Samples::new(result, Filter::default())?, inlined, thresholds)
+    }
+
+    pub fn of_samples(samples: &Samples, inlined: Inlined, thresholds: FrameRates) -> Result<Self> {
+        let Samples { result, filter, nodes, .. } = samples;
+        let (recording, has_totals) = (result.recording()?, filter.keeps_whole_nodes());
+        let mut events = result.rows_if_any::<EventRow>()?;
+        events.retain(|row| filter.keeps_node(&row.node));
+        let hides_totals = !has_totals
+            && (events.iter().any(|row| &*row.method != "sampled")
+                || !result.rows_if_any::<ConcurrencyRow>()?.is_empty()
+                || !result.rows_if_any::<RegionTimeRow>()?.is_empty());
+        events.retain(|row| has_totals || &*row.method == "sampled");
+        let sums = scan::Sums::of(samples, inlined, &events)?;
         let (functions, profiles) = functions::profiles(&sums, &events);
 
-        let mut windows = FxHashMap::<Text, Vec<Window>>::default();
-        for WindowRow { node, start_ns, end_ns, .. } in result.rows()? {
-            windows.entry(node).or_default().push(Window { start_ns, end_ns });
+        let (window_rows, mut windows) = (samples.windows()?, FxHashMap::<_, Vec<_>>::default());
+        let mut ranks = ranks::of(&window_rows);
+        ranks::add_cpu_time(&mut ranks, samples)?;
+        let window_rows = ranks::by_node(window_rows);
+        let metrics = metrics::metrics(&events, &window_rows);
+        for WindowRow { node, start_ns, end_ns, gated, .. } in window_rows {
+            windows.entry(node).or_default().push(Window { start_ns, end_ns, gated });
         }
-        let node_report = |row: NodeRow| NodeReport {
-            cpu_ns: row.sampled_cpu_ns,
+        let kept_ns = |node| functions.iter().filter_map(|it| it.nodes.get(node)?.cpu_ns).sum();
+        let node_reports = Vec::from_iter(nodes.iter().map(|row| NodeReport {
+            cpu_ns: if has_totals { row.sampled_cpu_ns } else { kept_ns(&row.node) },
             windows: windows.remove(&row.node).unwrap_or_default(),
-            row,
-        };
-        let marks =
-            result.rows::<RegionRow>()?.into_iter().filter(|region| &*region.kind == "mark");
+            row: row.clone(),
+        }));
+        let mut marks = Vec::new();
+        result.each_row(&["kind", "name", "start_ns"], |row: RegionRow| {
+            marks.extend(
+                (&*row.kind == "mark").then_some(Mark { name: row.name, time_ns: row.start_ns }),
+            );
+        })?;
         let ranked = profiles
             .first()
             .filter(|_| functions.is_empty())
@@ -122,25 +186,34 @@ impl Report {
             event: CPU_CLOCK,
             unnamed_modules: notes::unnamed_modules(ranked, result)?,
             can_be_finalized: result.has_raw_log(),
+            plan: result.manifest.plan.clone(),
             functions,
             profiles,
-            waits: Waits::of(result, &sums, &events)?,
+            waits: Waits::of(samples, &sums, &events)?,
             counts: counts::counts(&events),
-            metrics: metrics::metrics(&events, &nodes),
+            metrics,
             calls: calls::calls(&events),
-            concurrency: Concurrency::of(result, &sums, &nodes)?,
-            nodes: nodes.into_iter().map(node_report).collect(),
+            concurrency: if has_totals { Concurrency::of(result, &sums, nodes)? } else { None },
+            regions: if has_totals { Regions::of(samples, inlined, thresholds)? } else { None },
+            kept_samples: (!filter.keeps_all()).then(|| sums.samples()),
+            hides_totals,
+            keeps_part_of_nodes: !has_totals,
+            rank_notes: notes_on_ranks(result, nodes)?,
+            nodes: node_reports,
+            ranks,
             events,
-            marks: marks.map(|mark| Mark { name: mark.name, time_ns: mark.start_ns }).collect(),
+            marks,
         })
     }
 
     /// What the result lacks, for when the whole report is not wanted.
     pub fn shortfalls(result: &ResultFolder) -> Result<Vec<String>> {
-        let (nodes, events) = (result.rows::<NodeRow>()?, events_of(result)?);
+        let (nodes, events) = (result.rows::<NodeRow>()?, result.rows_if_any::<EventRow>()?);
         let notes =
             nodes.iter().flat_map(|row| notes::shortfalls(row).map(|note| (&*row.node, note)));
-        Ok(render::by_message(notes.chain(notes::on_idle_groups(&events))))
+        let mut lines = render::by_message(notes.chain(notes::on_idle_groups(&events)));
+        lines.extend(notes_on_ranks(result, &nodes)?);
+        Ok(lines)
     }
 
     /// Leaves the first so many of each ranking.
@@ -149,6 +222,10 @@ impl Report {
         self.profiles.iter_mut().for_each(|profile| profile.functions.truncate(top));
         self.waits.iter_mut().for_each(|waits| waits.sites.truncate(top));
         self.calls.truncate(top);
+        if let Some(regions) = &mut self.regions {
+            regions.names.truncate(top);
+            regions.slow_frame_functions.truncate(top);
+        }
         if let Some(concurrency) = &mut self.concurrency {
             concurrency.processes.truncate(top);
             concurrency.idle_functions.truncate(top);
@@ -166,11 +243,13 @@ impl Report {
             (Section::Calls, !self.calls.is_empty()),
             (Section::Concurrency, self.concurrency.is_some()),
             (Section::Idle, self.concurrency.is_some()),
+            (Section::Regions, self.regions.is_some()),
         ];
         all.into_iter().filter(|(_, is_there)| *is_there).map(|(section, _)| section).collect()
     }
 }
 
-fn events_of(result: &ResultFolder) -> Result<Vec<EventRow>> {
-    if result.has::<EventRow>() { result.rows() } else { Ok(Vec::new()) }
+/// Which of a job's ranks were late or never came.
+pub(crate) fn notes_on_ranks(result: &ResultFolder, nodes: &[NodeRow]) -> Result<Vec<String>> {
+    Ok(ranks::notes(&ranks::of(&result.rows()?), nodes.iter()))
 }

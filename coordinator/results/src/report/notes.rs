@@ -5,11 +5,12 @@ use std::cmp::Reverse;
 use anyhow::Result;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
+use serde_json::Value;
 
-use super::waits::{OFF_CPU, RUN_QUEUE, Waits};
+use super::waits::Waits;
 use super::{CPU_CLOCK, HotFunction};
 use crate::render::{abridged, by_key, counted, duration, printable};
-use crate::tables::{EventRow, FrameRow, NEVER_RAN, NodeRow};
+use crate::tables::{EventRow, FrameRow, NEVER_RAN, NodeRow, OFF_CPU, RUN_QUEUE};
 use crate::{ResultFolder, Text};
 
 /// A smaller share of incomplete stacks or unnamed samples is shown, but earns no note.
@@ -24,6 +25,12 @@ const NOTABLE_UNKNOWN_SHARE: f64 = 0.1;
 
 const LOST_SWITCHES: &str = "records of switches were lost, so waits and concurrency are off; give the agent a \
                              free CPU, or raise `ulimit -l`";
+
+pub const WHOLE_NODES: &str =
+    "the nodes' samples, losses and CPU time are those of the whole recording";
+
+pub const HIDDEN_TOTALS: &str = "counts, calls, concurrency and regions are totals of whole nodes, so they \
+                                 are left out; to see them, filter by node alone";
 
 /// A binary in which samples fell outside all symbols.
 #[derive(Debug, Serialize)]
@@ -183,7 +190,62 @@ pub fn on_node(row: &NodeRow) -> Vec<String> {
     let stated = row.reason.iter().chain(&row.warnings).map(|text| text.to_string());
     let applying =
         conditional.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.to_owned());
-    stated.chain(on_short_lives(row)).chain(applying).collect()
+    stated
+        .chain(on_short_lives(row))
+        .chain(applying)
+        .chain(on_lost_markers(row))
+        .chain(on_pauses(row))
+        .collect()
+}
+
+fn on_lost_markers(row: &NodeRow) -> Option<String> {
+    let unsure =
+        format!("left out {} that may have been paused", counted(row.unsure_samples, "sample"));
+    let lost =
+        format!("lost {}, so regions may be missing", counted(row.lost_marker_calls, "ITT call"));
+    let fix = "call ITT less often, or give the agent a free CPU";
+    match (row.lost_marker_calls, row.unsure_samples) {
+        (0, 0) => None,
+        (0, _) => Some(format!(
+            "{unsure}, since a program made its first ITT calls before the agent could listen; launch \
+             it with `record`, or attach once it has made them"
+        )),
+        (_, 0) => Some(format!("{lost}; {fix}")),
+        _ => Some(format!("{lost}, and {unsure}; {fix}")),
+    }
+}
+
+/// It has no figures, so that all nodes share one line.
+fn on_pauses(row: &NodeRow) -> Option<String> {
+    (row.paused_samples > 0 && row.resumed_ns.is_some()).then(|| {
+        "the program's own pauses, through ITT, are left out; --no-markers ignores them".into()
+    })
+}
+
+/// For a recording that covered nothing.
+pub fn on_unused_standby(plan: &Value) -> Option<&'static str> {
+    let hint = "--start-paused waits for `fleetprof resume` or __itt_resume(); a program that is \
+                attached to is heard only if it was started with `fleetprof exec`.\n";
+    (plan["timing"]["start_paused"] == true && plan["sampling"]["no_markers"] != true)
+        .then_some(hint)
+}
+
+/// Only samples and waits can be sorted by their time afterwards.
+pub fn on_ungated<'a>(
+    events: &[EventRow],
+    plan: &Value,
+    rows: &[&'a NodeRow],
+) -> Vec<(&'a str, String)> {
+    let collectors = plan["collection"]["collectors"].as_array();
+    let has_concurrency = collectors.is_some_and(|all| all.iter().any(|it| it == "concurrency"));
+    let counts = |row: &NodeRow| {
+        has_concurrency
+            || events.iter().any(|event| event.node == row.node && &*event.method != "sampled")
+    };
+    let note = "counts, calls and concurrency follow the timeline alone: they go on through a \
+                program's __itt_pause(), and its __itt_resume() does not start them";
+    let concerned = rows.iter().filter(|row| row.resumed_ns.is_some() && counts(row));
+    concerned.map(|row| (&*row.node, note.into())).collect()
 }
 
 /// For each node, one line for each thing that `note` says, after the events that it is said of.
@@ -259,5 +321,6 @@ pub fn shortfalls(row: &NodeRow) -> impl Iterator<Item = String> {
     };
     let warnings = row.warnings.iter().map(|text| text.to_string());
     let warnings = warnings.chain((row.lost_switches > 0).then(|| LOST_SWITCHES.into()));
+    let warnings = warnings.chain(on_lost_markers(row));
     reason.into_iter().chain(lost).chain(on_short_lives(row).map(sampled)).chain(warnings)
 }

@@ -1,106 +1,67 @@
 //! One pass over the samples, which adds them up in every way that the report needs.
 
-use anyhow::{Context, Result};
-use arrow_array::Array;
-use arrow_array::cast::AsArray;
-use arrow_array::types::Int64Type;
-use rustc_hash::FxHashMap;
+use anyhow::Result;
 
-use super::waits::{OFF_CPU, RUN_QUEUE};
-use super::{CPU_CLOCK, Inlined};
-use crate::tables::{EventRow, SampleRow};
-use crate::{ResultFolder, Text};
+use super::Inlined;
+use crate::Text;
+use crate::samples::{Field, NULL, Samples, Sum};
+use crate::tables::{EventRow, OFF_CPU, RUN_QUEUE};
 
-/// Gives each distinct name a number, so that grouping allocates nothing per sample.
-#[derive(Default)]
-pub struct Numbering {
-    numbers: FxHashMap<Text, usize>,
-    pub names: Vec<Text>,
-}
-
-impl Numbering {
-    fn number(&mut self, name: &str) -> usize {
-        self.numbers.get(name).copied().unwrap_or_else(|| {
-            self.names.push(name.into());
-            self.numbers.insert(name.into(), self.names.len() - 1);
-            self.names.len() - 1
-        })
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct PointKey {
-    /// The event, function, module and node.
-    pub names: [usize; 4],
-    /// Only where it tells PMUs apart.
-    pub cpu: i64,
+pub struct Point {
+    pub event: Text,
+    /// The function, its module and the node.
+    pub names: [Text; 3],
     /// Zero if that was not followed.
     pub running_threads: i64,
+    pub sum: Sum,
+}
+
+pub struct Wait {
+    pub node: Text,
+    /// Time in the run queue is a kind here.
+    pub kind: Text,
+    /// A place in `Samples::stacks`.
+    pub stack: usize,
+    pub sum: Sum,
 }
 
 #[derive(Default)]
 pub struct Sums {
-    pub numbering: Numbering,
-    /// How many samples, and their weight.
-    pub points: FxHashMap<PointKey, (i64, i64)>,
-    /// Nanoseconds, by node, kind and stack. Time in the run queue is a kind here.
-    pub waits: FxHashMap<(usize, usize, i64), i64>,
+    pub points: Vec<Point>,
+    pub waits: Vec<Wait>,
 }
 
 impl Sums {
-    pub fn of(result: &ResultFolder, inlined: Inlined, events: &[EventRow]) -> Result<Self> {
-        let function = match inlined {
-            Inlined::ToOuter => "outer_function",
-            Inlined::ToItself => "function",
-        };
-        let mut columns = vec!["event", function, "module", "node", "weight", "running_threads"];
-        columns.extend(events.iter().any(|row| !row.cpus.is_empty()).then_some("cpu"));
-        columns.extend(
-            events
-                .iter()
-                .any(|row| &*row.event == OFF_CPU)
-                .then_some(["wait", "stack_id"])
-                .into_iter()
-                .flatten(),
-        );
-        let mut this = Self::default();
-        result.scan::<SampleRow>(&columns, |batch| {
-            let text = |name| batch.column_by_name(name)?.as_string_opt::<i32>();
-            let numbers = |name| batch.column_by_name(name)?.as_primitive_opt::<Int64Type>();
-            let needed = || {
-                Some((
-                    [text("event")?, text(function)?, text("module")?, text("node")?],
-                    numbers("weight")?,
-                ))
-            };
-            let (names, weights) =
-                needed().context("its columns are not those of a samples table")?;
-            let (kinds, [cpus, running, stacks]) =
-                (text("wait"), ["cpu", "running_threads", "stack_id"].map(numbers));
-            for row in 0..batch.num_rows() {
-                let [cpu, running_threads, stack] = [cpus, running, stacks]
-                    .map(|it| it.filter(|it| it.is_valid(row)).map_or(0, |it| it.value(row)));
-                let (event, numbering) = (names[0].value(row), &mut this.numbering);
-                if event == OFF_CPU || event == RUN_QUEUE {
-                    let kind =
-                        kinds.filter(|it| it.is_valid(row)).map_or(event, |it| it.value(row));
-                    let key =
-                        (numbering.number(names[3].value(row)), numbering.number(kind), stack);
-                    *this.waits.entry(key).or_default() += weights.value(row);
-                } else {
-                    let names = names.map(|column| numbering.number(column.value(row)));
-                    let cpu = if event == CPU_CLOCK { 0 } else { cpu };
-                    let (samples, weight) =
-                        this.points.entry(PointKey { names, cpu, running_threads }).or_default();
-                    (*samples, *weight) = (*samples + 1, weight.saturating_add(weights.value(row)));
-                }
+    pub fn of(samples: &Samples, inlined: Inlined, events: &[EventRow]) -> Result<Self> {
+        let of_points =
+            [Field::Event, Field::Node, inlined.field(), Field::Module, Field::RunningThreads];
+        let has_waits = events.iter().any(|row| &*row.event == OFF_CPU);
+        let of_waits: &[_] = if has_waits { &[Field::Wait, Field::Stack] } else { &[] };
+        let waits = [OFF_CPU, RUN_QUEUE].map(|event| samples.number(event));
+        let sums = samples.sum_scaled(&[&of_points, of_waits].concat(), |batch, row| {
+            let key @ [event, node, ..] = of_points.map(|field| batch[field][row]);
+            match waits.contains(&event) {
+                true => has_waits
+                    .then(|| [event, node, batch[Field::Wait][row], batch[Field::Stack][row], 0]),
+                false => Some(key),
             }
-            Ok(())
         })?;
+        let (mut this, text) = (Self::default(), |it| samples.text(it).unwrap_or_default());
+        for ([event, node, first, second, threads], sum) in sums {
+            let node = samples.nodes[node as usize].node.clone();
+            if waits.contains(&event) {
+                let kind = text(if first == NULL { event } else { first });
+                this.waits.push(Wait { node, kind, stack: second as usize, sum });
+            } else {
+                let (event, names) = (text(event), [text(first), text(second), node]);
+                this.points.push(Point { event, names, running_threads: threads.max(0), sum });
+            }
+        }
         Ok(this)
     }
 
-    pub fn names_of(&self, key: &PointKey) -> [&Text; 4] {
-        key.names.map(|number| &self.numbering.names[number])
+    pub fn samples(&self) -> i64 {
+        let sums = self.points.iter().map(|it| it.sum).chain(self.waits.iter().map(|it| it.sum));
+        sums.map(|sum| sum.samples).sum()
     }
 }

@@ -1,32 +1,37 @@
 //! A report as tables for a terminal.
 
-use super::matrix::Matrix;
-use super::{NodeReport, Report, Section, calls, counts, functions, notes};
+use super::{Regions, Report, Section, Window, calls, counts, functions, node_table, notes, ranks};
 use crate::Text;
-use crate::render::{abridged, by_message, counted, duration, grouped, printable, seconds, table};
+use crate::matrix::{MOST_NODE_COLUMNS, Matrix};
+use crate::render::{
+    abridged, by_message, counted, duration, grouped, noted, printable, table, wrapped,
+};
 use crate::tables::MEASURED;
 
 impl Report {
     pub fn to_text(&self, only: Option<Section>, top: usize, width: Option<usize>) -> String {
         let samples: i64 = self.nodes.iter().map(|node| node.row.samples).sum();
-        let mut parts = vec![format!(
-            "Recording {}: {}, {}, {}\n",
-            printable(&self.recording),
+        let ranks = match self.ranks.chunk_by(|a, b| a.rank == b.rank).count() {
+            0 => String::new(),
+            count => counted(count as i64, "rank") + " on ",
+        };
+        let (width, kept) = (width.unwrap_or(usize::MAX), self.kept_samples);
+        let heading = format!(
+            "Recording {}: {ranks}{}, {}, {}{}",
+            self.recording,
             counted(self.nodes.len() as i64, "node"),
             duration(self.end_ns - self.start_ns),
+            kept.filter(|it| *it != samples).map(|it| grouped(it) + " of ").unwrap_or_default(),
             counted(samples, "sample"),
-        )];
+        );
+        let mut parts = vec![wrapped(&heading, width, "  ")];
         let sections = self.sections();
         for section in only.map_or(sections.clone(), |only| vec![only]) {
-            parts.extend(self.section(
-                section,
-                sections.len() > 1,
-                top,
-                width.unwrap_or(usize::MAX),
-            ));
+            parts.extend(self.section(section, sections.len() > 1, only.is_some(), (top, width)));
         }
         parts.dedup();
-        parts.push(self.node_table());
+        parts.push(node_table::to_text(&self.nodes, |windows| self.covered(windows), width));
+        parts.push(ranks::to_text(&self.ranks, |windows| self.covered(windows), width));
         if !self.marks.is_empty() {
             let rows = self
                 .marks
@@ -34,37 +39,61 @@ impl Report {
                 .map(|mark| vec![mark.name.to_string(), self.since_start(mark.time_ns) + "s"]);
             parts.push(table(&["mark", ">at"], rows));
         }
+        parts.push(noted(&self.notes(), width));
+        parts.retain(|part| !part.is_empty());
+        parts.join("\n")
+    }
+
+    /// On whatever the result lacks.
+    pub fn notes(&self) -> Vec<String> {
         let rows: Vec<_> = self.nodes.iter().map(|node| &node.row).collect();
         let notes = rows
             .iter()
             .flat_map(|row| notes::on_node(row).into_iter().map(|note| (&*row.node, note)));
         let notes =
             notes.chain(notes::on_stacks(&rows)).chain(notes::on_events(&self.events, &rows));
-        let notes = notes.chain(
+        let notes = notes.chain(notes::on_ungated(&self.events, &self.plan, &rows)).chain(
             rows.iter().filter_map(|row| notes::on_unknown_waits(self.waits.as_ref()?, row)),
         );
         let on_symbols = notes::on_symbols(&self.unnamed_modules, self.can_be_finalized);
-        parts.push(
-            by_message(notes)
-                .iter()
-                .chain(&on_symbols)
-                .map(|line| format!("note: {line}\n"))
-                .collect(),
-        );
-        parts.retain(|part| !part.is_empty());
-        parts.join("\n")
+        let mut lines = by_message(notes);
+        lines.extend(self.rank_notes.iter().cloned());
+        lines.extend(self.keeps_part_of_nodes.then(|| notes::WHOLE_NODES.into()));
+        lines.extend(self.hides_totals.then(|| notes::HIDDEN_TOTALS.into()));
+        lines.extend(on_symbols);
+        lines.extend(self.regions.as_ref().and_then(Regions::note).map(String::from));
+        lines
     }
 
-    fn section(&self, section: Section, has_others: bool, top: usize, width: usize) -> Vec<String> {
-        let nodes: Vec<_> = self.nodes.iter().map(|node| &node.row.node).collect();
+    fn section(
+        &self,
+        section: Section,
+        has_others: bool,
+        is_chosen: bool,
+        (top, width): (usize, usize),
+    ) -> Vec<String> {
+        // A node that covered nothing must not pull a median down.
+        let is_few = self.nodes.len() <= MOST_NODE_COLUMNS;
+        let nodes = self.nodes.iter().filter(|node| is_few || !node.windows.is_empty());
+        let nodes = Vec::from_iter(nodes.map(|node| &node.row.node));
         let titled = |title: &str, matrix: Matrix| {
             format!("{}\n{}", printable(title), matrix.to_text(&nodes, width))
         };
         match section {
+            _ if self.kept_samples == Some(0) && section == Section::Hotspots => {
+                vec!["No samples pass the filters.\n".into()]
+            }
             _ if section != Section::Counts
                 && self.nodes.iter().all(|node| node.windows.is_empty()) =>
             {
-                vec!["No samples: no node had both a target and an open window.\n".into()]
+                let hint = notes::on_unused_standby(&self.plan).unwrap_or_default();
+                vec![format!("No samples: no node had both a target and an open window.\n{hint}")]
+            }
+            Section::Hotspots
+                if self.functions.is_empty()
+                    && self.nodes.iter().any(|node| node.row.paused_samples > 0) =>
+            {
+                vec!["No samples: the program was paused, through ITT, whenever it ran.\n".into()]
             }
             Section::Hotspots if self.functions.is_empty() => vec![
                 match has_others {
@@ -119,7 +148,7 @@ impl Report {
             Section::Calls => vec![titled("Calls", calls::call_matrix(&self.calls, top, &nodes))],
             Section::Concurrency => Vec::from_iter(self.concurrency.iter().flat_map(|all| {
                 let processes =
-                    (all.processes.len() > all.nodes.len()).then(|| all.by_process(top));
+                    (all.processes.len() > all.nodes.len()).then(|| all.by_process(top, width));
                 [titled("Time with so many threads running at once", all.by_node(&nodes))]
                     .into_iter()
                     .chain(processes)
@@ -131,48 +160,18 @@ impl Report {
                     titled("Core time that the target left unused while each function ran", matrix)
                 }))
             }
+            Section::Regions => Vec::from_iter(
+                self.regions.iter().flat_map(|it| it.to_text(&nodes, is_chosen, (top, width))),
+            ),
         }
     }
 
-    fn node_table(&self) -> String {
-        let rows = self.nodes.iter().map(|NodeReport { row, windows, .. }| {
-            let spans = windows.iter().map(|w| {
-                format!("{}..{}s", self.since_start(w.start_ns), self.since_start(w.end_ns))
-            });
-            let with_stacks = row.samples - row.stackless_samples;
-            let whole =
-                with_stacks - row.truncated_samples - row.broken_samples - row.doubtful_samples;
-            let cells = [
-                Some(row.node.to_string()),
-                Some(row.status.to_string()),
-                (!windows.is_empty()).then(|| abridged(&spans.collect::<Vec<_>>(), 3)),
-                row.clock_error_ns.map(|bound| format!("±{}", duration(bound))),
-                Some(grouped(row.samples)),
-                Some(grouped(row.lost_samples)),
-                row.frequency_hz.map(|_| seconds(row.sampled_cpu_ns)),
-                row.counted_cpu_ns.map(seconds),
-                // Rounded down, so that 100% means all.
-                (with_stacks > 0 && &*row.stacks == "dwarf")
-                    .then(|| format!("{:.1}%", (whole * 1000 / with_stacks) as f64 / 10.0)),
-                row.exit_code.map(|code| code.to_string()),
-            ];
-            cells.map(|cell| cell.unwrap_or_else(|| "-".into())).to_vec()
+    fn covered(&self, windows: &[Window]) -> String {
+        let spans = windows.iter().map(|w| {
+            let [start, end] = [w.start_ns, w.end_ns].map(|time| self.since_start(time));
+            format!("{start}..{end}s{}", if w.gated { " (when resumed)" } else { "" })
         });
-        table(
-            &[
-                "node",
-                "status",
-                "covered",
-                ">clock bound",
-                ">samples",
-                ">lost",
-                ">sampled",
-                ">counted",
-                ">whole stacks",
-                ">exit",
-            ],
-            rows,
-        )
+        abridged(&spans.collect::<Vec<_>>(), 3)
     }
 
     fn since_start(&self, time_ns: i64) -> String {

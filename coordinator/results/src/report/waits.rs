@@ -4,28 +4,15 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use super::matrix::{Matrix, top_and_rest};
-use super::scan::Sums;
+use super::scan::{Sums, Wait};
+use crate::Text;
+use crate::matrix::{Cell, Matrix, top_and_rest};
 use crate::render::seconds;
-use crate::tables::{EventRow, FrameRow, StackRow, Table, WAIT_KINDS};
-use crate::{ResultFolder, Text};
-
-pub const OFF_CPU: &str = "off-cpu";
-pub const RUN_QUEUE: &str = "run-queue";
-
-/// Every wait ends in these, so they say nothing of who waits.
-const SYSTEM_MODULES: [&str; 9] =
-    ["[kernel]", "[vdso]", "libc.", "libc-", "libpthread", "ld-", "libstdc++", "libc++", "libgomp"];
-const SYSTEM_PREFIXES: [&str; 6] = ["std::", "<std::", "core::", "parking_lot", "__", "pthread_"];
-
-/// A static program has libc's functions as its own.
-const BLOCKING_CALLS: &str = "accept accept4 clock_nanosleep connect epoll_pwait epoll_wait fcntl fdatasync \
-    fgets flock fread fsync futex_wait fwrite nanosleep open pause poll ppoll pread pselect pwrite read readv recv \
-    recvfrom recvmsg select sem_timedwait sem_wait send sendmsg sendto sigsuspend sigtimedwait sigwait sleep \
-    syscall usleep wait wait4 waitid waitpid write writev";
+use crate::samples::{Samples, Stacks, is_system};
+use crate::tables::{EventRow, FrameRow, OFF_CPU, RUN_QUEUE, WAIT_KINDS};
 
 #[derive(Debug, Serialize)]
 pub struct Waits {
@@ -64,37 +51,34 @@ impl WaitTotal {
         *self.nodes.entry(node.clone()).or_default() += ns;
     }
 
-    fn cells(&self, nodes: &[&Text]) -> impl Iterator<Item = Option<String>> {
-        nodes.iter().map(|node| self.nodes.get(*node).map(|ns| seconds(*ns)))
+    fn cells(&self, nodes: &[&Text]) -> impl Iterator<Item = Cell> {
+        let cell = |ns: &i64| Cell::new(*ns as f64, seconds(*ns));
+        nodes.iter().map(move |node| self.nodes.get(*node).map_or(Cell::zero(), cell))
     }
 }
 
 type Place = (Text, Option<Text>, Option<Text>);
 
 impl Waits {
-    pub(super) fn of(
-        result: &ResultFolder,
-        sums: &Sums,
-        events: &[EventRow],
-    ) -> Result<Option<Self>> {
+    pub(super) fn of(samples: &Samples, sums: &Sums, events: &[EventRow]) -> Result<Option<Self>> {
         if !events.iter().any(|row| &*row.event == OFF_CPU) {
             return Ok(None);
         }
-        let places = places(result, sums.waits.keys().map(|key| key.2).collect())?;
+        let (stacks, mut places) = (samples.stacks()?, FxHashMap::default());
         let mut kinds =
             Vec::from_iter(WAIT_KINDS.into_iter().chain([RUN_QUEUE]).map(WaitTotal::new));
         let mut sites = BTreeMap::new();
-        for ((node, kind, stack), ns) in &sums.waits {
-            let (node, kind) = (&sums.numbering.names[*node], &sums.numbering.names[*kind]);
+        for Wait { node, kind, stack, sum } in &sums.waits {
+            let place = places.entry(stack).or_insert_with(|| place(stacks, *stack));
             kinds
                 .iter_mut()
                 .filter(|total| total.kind == *kind)
-                .for_each(|total| total.add(node, *ns));
-            if let Some(place) = places.get(stack).filter(|_| &**kind != RUN_QUEUE) {
+                .for_each(|total| total.add(node, sum.weight));
+            if let Some(place) = place.as_ref().filter(|_| &**kind != RUN_QUEUE) {
                 sites
                     .entry((place.clone(), kind))
                     .or_insert_with(|| WaitTotal::new(kind))
-                    .add(node, *ns);
+                    .add(node, sum.weight);
             }
         }
         let site =
@@ -149,35 +133,11 @@ impl Waits {
     }
 }
 
-fn places(result: &ResultFolder, wanted: FxHashSet<i64>) -> Result<FxHashMap<i64, Place>> {
-    let frames = result.some_columns::<FrameRow>(&["frame_id", "function", "module"])?;
-    let frames: FxHashMap<_, _> = frames.iter().map(|frame| (frame.frame_id, frame)).collect();
-    // gfortran names the procedures of a module `__module_MOD_name`.
-    let is_system = |frame: &FrameRow| {
-        SYSTEM_MODULES.iter().any(|start| frame.module.starts_with(start))
-            || SYSTEM_PREFIXES
-                .iter()
-                .any(|start| frame.function.starts_with(start) && !frame.function.contains("_MOD_"))
-            || BLOCKING_CALLS.split(' ').any(|call| call == &*frame.function)
-    };
-    let place = |stack: &StackRow| {
-        let all: Vec<&FrameRow> =
-            stack.frame_ids.iter().filter_map(|id| frames.get(id).copied()).collect();
-        let first_user = || all.iter().position(|frame| &*frame.module != "[kernel]");
-        let at = all.iter().position(|frame| !is_system(frame)).or_else(first_user).unwrap_or(0);
-        let name = |frame: &&FrameRow| frame.function.clone();
-        let call =
-            at.checked_sub(1).map(|inner| &all[inner]).filter(|frame| &*frame.module != "[kernel]");
-        let caller = all.get(at + 1).filter(|frame| !is_system(frame));
-        Some((stack.stack_id, (name(all.get(at)?), caller.map(name), call.map(name))))
-    };
-    let mut places = FxHashMap::default();
-    result.scan::<StackRow>(&["stack_id", "frame_ids"], |batch| {
-        let stacks = StackRow::from_batch(batch)?;
-        places.extend(
-            stacks.iter().filter(|stack| wanted.contains(&stack.stack_id)).filter_map(place),
-        );
-        Ok(())
-    })?;
-    Ok(places)
+fn place(stacks: &Stacks, stack: usize) -> Option<Place> {
+    let all = Vec::from_iter(stacks.frames_of(stack));
+    let at = stacks.blocking_frame(stack);
+    let name = |frame: &&FrameRow| frame.function.clone();
+    let call = at.checked_sub(1).map(|inner| &all[inner]).filter(|it| &*it.module != "[kernel]");
+    let caller = all.get(at + 1).filter(|frame| !is_system(frame));
+    Some((name(all.get(at)?), caller.map(name), call.map(name)))
 }

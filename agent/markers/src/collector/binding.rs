@@ -1,0 +1,56 @@
+//! Fills libittnotify's table of function pointers. A program has one table for each of its
+//! binaries that links that library, and they all share this collector.
+
+use core::ffi::{c_char, c_int};
+use core::sync::atomic::AtomicPtr;
+use core::sync::atomic::Ordering::Release;
+
+use super::api;
+use super::handles::text_at;
+use super::host::Host;
+
+const ITT_MAGIC: [u8; 8] = [0xed, 0xab, 0xab, 0xec, 0x0d, 0xee, 0xda, 0x30];
+
+/// `__itt_global`, up to the fields that matter.
+#[repr(C)]
+pub struct Global {
+    magic: [u8; 8],
+    versions_and_flags: [usize; 6],
+    /// The C library's mutex has 40 bytes, but 48 in glibc on aarch64.
+    mutex: [usize; 5],
+    /// After any rest of the mutex: our own handle, two more pointers, and the table.
+    tail: [*const Entry; 5],
+}
+
+/// `__itt_api_info`
+#[repr(C)]
+struct Entry {
+    name: *const c_char,
+    pointer: *const AtomicPtr<()>,
+    initial: *mut (),
+    without_collector: *mut (),
+    group: c_int,
+}
+
+/// # Safety
+/// For libittnotify to call, with its own state.
+#[cfg_attr(standalone, unsafe(export_name = "__itt_api_init"))]
+pub unsafe extern "C" fn api_init(global: *const Global, groups: c_int) {
+    // SAFETY: the magic number vouches for the layout. The table ends at an entry with no name.
+    unsafe {
+        if global.is_null() || (*global).magic != ITT_MAGIC {
+            return;
+        }
+        let tail = (*global).tail;
+        let mut next = if tail[0].is_null() { tail[4] } else { tail[3] };
+        while let Some(entry) = next.as_ref()
+            && let Some(name) = text_at(entry.name)
+        {
+            let is_wanted = entry.group & groups != 0 && Host::get().is_some();
+            let ours = name.strip_prefix(b"__itt_").filter(|_| is_wanted).and_then(api::function);
+            let function = ours.map_or(entry.without_collector, <*const ()>::cast_mut);
+            entry.pointer.as_ref().inspect(|pointer| pointer.store(function, Release));
+            next = next.add(1);
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! The spool under `--keep-last`. It drops only whole segments, so no batch loses its dictionaries.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use fleetprof_shared::batch::BatchKey;
+use fleetprof_shared::messages::{Peek, Pulled};
+use fleetprof_shared::threads::lock;
+use fleetprof_shared::time::NodeTime;
+
+use super::{CAPACITY, Spool};
+
+/// How long a snapshot may take between one request and the next.
+const PIN_LENGTH: Duration = Duration::from_secs(30);
+
+/// Leaves room for the batches that come before the next look.
+const HIGH_WATER: u64 = CAPACITY / 8 * 7;
+
+/// Keeps what a snapshot is still copying.
+pub struct Pin {
+    from: NodeTime,
+    expires: NodeTime,
+}
+
+impl Spool {
+    /// Drops the segments before `current` that ended before `horizon`, and more if space is short.
+    /// Returns whether it was.
+    pub fn evict(&self, horizon: NodeTime, current: BatchKey, now: NodeTime) -> bool {
+        let mut pins = lock(&self.pins);
+        pins.retain(|pin| pin.expires > now);
+        let horizon = pins.iter().map(|pin| pin.from).fold(horizon, NodeTime::min);
+        let held = Vec::from_iter(lock(&self.held).iter().map(|(key, it)| (*key, it.until)));
+        let mut was_short = false;
+        for segment in held.chunk_by(|a, b| a.0.segment == b.0.segment) {
+            let (last, until) = segment[segment.len() - 1];
+            if last.segment == current.segment || (until >= horizon && self.bytes() < HIGH_WATER) {
+                break;
+            }
+            was_short |= until >= horizon;
+            // From the end, so that what a crash leaves can still be read.
+            segment.iter().rev().for_each(|(key, _)| self.remove(*key));
+        }
+        was_short
+    }
+
+    pub fn pin(&self, from: NodeTime, now: NodeTime) {
+        lock(&self.pins).push(Pin { from, expires: now + PIN_LENGTH });
+    }
+
+    /// The batches that have any of the span, from the start of the first one's segment.
+    pub fn peek(&self, Peek { span, after }: Peek, pulled: &mut Pulled) -> Result<()> {
+        let held = Vec::from_iter(lock(&self.held).iter().map(|(key, it)| (*key, it.until)));
+        let reaching = |time| held.partition_point(|(_, until)| *until < time);
+        let Some((first, _)) = held.get(reaching(span.start)) else { return Ok(()) };
+        let keys = held.iter().take(reaching(span.end) + 1).map(|(key, _)| *key);
+        let keys = keys.filter(|key| key.segment >= first.segment && Some(*key) > after);
+        self.read_into(&Vec::from_iter(keys), pulled)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fleetprof_shared::time::Span;
+
+    use super::*;
+
+    #[test]
+    fn whole_segments_go_unless_a_snapshot_needs_them() {
+        let folder = tempfile::tempdir().unwrap();
+        let spool = Spool::open(folder.path().into()).unwrap();
+        // Batch N ends at 10 N, and each segment has three.
+        let key = |n: u32| BatchKey { incarnation: 0, segment: n / 3, sequence: n % 3 };
+        (0..9).for_each(|n| spool.store(key(n), b"x", NodeTime(10 * i64::from(n))).unwrap());
+        let peeked = |start, end, after| {
+            let (span, mut pulled) = (Span::new(NodeTime(start), NodeTime(end)), Pulled::default());
+            spool.peek(Peek { span, after }, &mut pulled).unwrap();
+            Vec::from_iter(pulled.batches.iter().map(|(key, _)| key.segment * 3 + key.sequence))
+        };
+        assert_eq!(peeked(45, 65, None), [3, 4, 5, 6, 7]);
+        assert_eq!(peeked(45, 65, Some(key(5))), [6, 7]);
+
+        spool.pin(NodeTime(45), NodeTime(0));
+        spool.evict(NodeTime(100), key(8), NodeTime(1));
+        assert_eq!(peeked(0, 100, None), [3, 4, 5, 6, 7, 8]);
+        spool.evict(NodeTime(100), key(8), NodeTime(0) + PIN_LENGTH);
+        assert_eq!(peeked(0, 100, None), [6, 7, 8]);
+    }
+}

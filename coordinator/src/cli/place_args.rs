@@ -1,0 +1,122 @@
+//! Where `record` finds its agents, or puts them.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use clap::{Args, value_parser};
+use fleetprof_shared::problem::Problem;
+
+use super::args::TicketArg;
+use super::selection_args::SelectionArgs;
+use super::units;
+use crate::placement::slurm::{Allocation, Srun};
+use crate::placement::{Interface, Placement, Ssh};
+
+#[derive(Args)]
+#[command(next_help_heading = "Where")]
+pub struct PlaceArgs {
+    /// Start N agents on this machine, named local-0, local-1...
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1000))]
+    #[arg(conflicts_with_all = ["ticket", "job", "ssh"])]
+    pub local_nodes: Option<u16>,
+    /// COMMAND is a launcher, such as mpirun or srun, whose ranks run under `fleetprof exec`
+    #[arg(long, conflicts_with_all = ["ticket", "ssh"])]
+    pub job: bool,
+    /// Under Slurm, give the agents no steps of their own; each host's last second may then be lost
+    #[arg(long, requires = "job")]
+    no_agent_steps: bool,
+    /// Start agents on the selection through your ssh, and remove them afterwards
+    #[arg(long, conflicts_with = "ticket")]
+    pub ssh: bool,
+    /// Run this in place of ssh, such as 'ssh -F ./config'
+    #[arg(long, value_name = "COMMAND", requires = "ssh")]
+    ssh_command: Option<String>,
+    /// The agent that --ssh copies to a host that has none, or that --slurm-job runs on each node
+    #[arg(long, value_name = "FILE")]
+    agent_binary: Option<PathBuf>,
+    /// The UDP address to listen on [default: a free port; on loopback if all agents are here]
+    #[arg(long, value_name = "ADDR", value_parser = units::listen_address)]
+    listen: Option<SocketAddr>,
+    /// HOST or HOST:PORT at which other machines reach this one; repeatable [default: its addresses]
+    #[arg(long, value_name = "ADDR", value_parser = units::advertised_address)]
+    advertise: Vec<(String, Option<u16>)>,
+    #[command(flatten)]
+    ticket: TicketArg,
+}
+
+impl PlaceArgs {
+    /// An option that says where plainly wins over a ticket in the environment.
+    pub fn standing_ticket(&self) -> Option<PathBuf> {
+        self.ticket.or_from_environment().filter(|_| self.own_agents_option().is_none())
+    }
+
+    pub fn own_agents_option(&self) -> Option<&'static str> {
+        let options = [
+            (self.local_nodes.is_some(), "--local-nodes"),
+            (self.job, "--job"),
+            (self.ssh, "--ssh"),
+        ];
+        options.into_iter().find_map(|(is_given, option)| is_given.then_some(option))
+    }
+
+    pub fn interface(&self) -> Interface {
+        Interface { listen: self.listen, advertise: self.advertise.clone() }
+    }
+
+    pub fn check(&self, has_slurm_job: bool) -> Result<(), &'static str> {
+        let is_standing = self.standing_ticket().is_some();
+        if is_standing && (self.listen.is_some() || !self.advertise.is_empty()) {
+            return Err(
+                "a standing coordinator has its address already; drop --listen and --advertise",
+            );
+        }
+        let uses_srun = has_slurm_job && !is_standing && self.local_nodes.is_none();
+        match self.agent_binary.is_some() && !self.ssh && !uses_srun {
+            true => Err("--agent-binary is for --ssh, or for --slurm-job without a fleet; drop it"),
+            false => Ok(()),
+        }
+    }
+
+    /// For a recording without a standing fleet.
+    pub fn to_placement(
+        &self,
+        selection: &SelectionArgs,
+        slurm_job: Option<&str>,
+    ) -> Result<Placement, Problem> {
+        let agent_binary = self.agent_binary.clone();
+        match slurm_job {
+            _ if self.job => Ok(Placement::Job { takes_step: !self.no_agent_steps }),
+            _ if self.ssh => {
+                let hosts = selection.to_hosts()?;
+                if hosts.is_empty() {
+                    return Err(Problem::usage(
+                        "--ssh has no host to go to; give --nodes or --hostfile",
+                    ));
+                }
+                Ok(Placement::Ssh(Ssh { hosts, command: self.ssh_command()?, agent_binary }))
+            }
+            Some(job) if self.local_nodes.is_none() => {
+                let mut allocation = Allocation::of(job)?.ok_or_else(|| {
+                    Problem::usage(
+                        "there is no squeue here to find the job with; run this on a login node, or give \
+                         --ticket FILE or --ssh",
+                    )
+                })?;
+                let wanted = selection.to_selection()?;
+                selection.refuse_labels()?;
+                allocation.narrow(&wanted)?;
+                Ok(Placement::Srun(Srun { allocation, agent_binary }))
+            }
+            _ => Ok(Placement::Here(self.local_nodes)),
+        }
+    }
+
+    fn ssh_command(&self) -> Result<Vec<String>, Problem> {
+        let words = shlex::split(self.ssh_command.as_deref().unwrap_or("ssh"));
+        words.filter(|words| !words.is_empty()).ok_or_else(|| {
+            Problem::usage(
+                "--ssh-command is empty or has an open quote; write it like 'ssh -F ./config'",
+            )
+        })
+    }
+}

@@ -1,0 +1,130 @@
+//! `serve`'s options, from its flags and its configuration file.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use fleetprof_shared::config::ConfigFile;
+use fleetprof_shared::problem::Problem;
+use fleetprof_shared::ticket::Role;
+
+use super::units;
+use crate::server::publishing::{self, Destination};
+
+const KEYS: &[&str] = &[
+    "state",
+    "listen",
+    "advertise",
+    "metrics",
+    "forget-after",
+    "agent-ticket",
+    "publish",
+    "instance-credentials",
+];
+
+#[derive(Args)]
+pub struct ServeArgs {
+    /// A TOML file with any of state, listen, advertise, metrics, forget-after, agent-ticket, publish
+    /// and instance-credentials; flags override it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where to keep keys, tickets and results
+    #[arg(long, value_name = "DIR")]
+    state: Option<PathBuf>,
+    /// The UDP address to listen on, such as 0.0.0.0:7411
+    #[arg(long, value_name = "ADDR", value_parser = units::listen_address)]
+    listen: Option<SocketAddr>,
+    /// HOST or HOST:PORT for the tickets; repeatable [default: the --listen address, or the host name]
+    #[arg(long, value_name = "ADDR", value_parser = units::advertised_address)]
+    advertise: Vec<(String, Option<u16>)>,
+    /// Serve /healthz and /metrics to anyone, over HTTP on this TCP address [default: off]
+    #[arg(long, value_name = "ADDR", value_parser = units::listen_address)]
+    metrics: Option<SocketAddr>,
+    /// Forget a node that has been away this long, which frees its name [default: never]
+    #[arg(long, value_name = "DURATION", value_parser = units::positive_duration)]
+    forget_after: Option<Duration>,
+    /// Also write the agents' ticket here, such as in a volume that they share
+    #[arg(long, value_name = "FILE")]
+    agent_ticket: Option<PathBuf>,
+    /// Upload each finished result to s3://BUCKET/PREFIX, with credentials from the AWS_ variables
+    // Left as text, since clap would repeat a bad one, with any key that is in it.
+    #[arg(long, value_name = "URL")]
+    publish: Option<String>,
+    /// Let --publish ask this machine's metadata service for credentials, if it is given none
+    #[arg(long)]
+    instance_credentials: bool,
+    /// Print the ticket that an earlier or running `serve` wrote, and exit
+    #[arg(long, value_name = "ROLE", value_parser = role())]
+    print_ticket: Option<Role>,
+}
+
+fn role() -> impl TypedValueParser<Value = Role> {
+    PossibleValuesParser::new(["agent", "operator"])
+        .map(|role| if role == "agent" { Role::Agent } else { Role::Operator })
+}
+
+pub enum Task {
+    Serve(Settings),
+    PrintTicket { state: PathBuf, role: Role },
+}
+
+pub struct Settings {
+    pub state: PathBuf,
+    pub listen: SocketAddr,
+    pub advertise: Vec<(String, Option<u16>)>,
+    pub metrics: Option<SocketAddr>,
+    pub forget_after: Option<Duration>,
+    pub agent_ticket: Option<PathBuf>,
+    pub publish: Option<publishing::Settings>,
+}
+
+impl ServeArgs {
+    /// The whole file is checked, even where a flag overrides it.
+    pub fn into_task(self) -> Result<Task, Problem> {
+        let file = ConfigFile::read(self.config.as_deref(), KEYS)?;
+        let listen = self.listen.or(file.value("listen", units::listen_address)?);
+        let advertise = file.list("advertise", units::advertised_address)?;
+        let metrics = self.metrics.or(file.value("metrics", units::listen_address)?);
+        let forget_after =
+            self.forget_after.or(file.value("forget-after", units::positive_duration)?);
+        let agent_ticket = self.agent_ticket.or(file.path("agent-ticket")?);
+        let publish = publish_settings(self.publish, self.instance_credentials, &file)?;
+        let state = self.state.or(file.path("state")?);
+        let state = state.ok_or_else(|| file.missing("state", "DIR"))?;
+        Ok(match self.print_ticket {
+            Some(role) => Task::PrintTicket { state, role },
+            None => Task::Serve(Settings {
+                state,
+                listen: listen.ok_or_else(|| file.missing("listen", "ADDR"))?,
+                advertise: if self.advertise.is_empty() { advertise } else { self.advertise },
+                metrics,
+                forget_after,
+                agent_ticket,
+                publish,
+            }),
+        })
+    }
+}
+
+fn publish_settings(
+    url: Option<String>,
+    instance_credentials: bool,
+    file: &ConfigFile,
+) -> Result<Option<publishing::Settings>, Problem> {
+    let parse = |name: &str, url: &str| {
+        Destination::parse(url).map_err(|fix| Problem::usage(format!("bad {name}: {fix}")))
+    };
+    // The file's own message has the line's number, but also its text.
+    let in_file = match file.value("publish", |url| Ok(url.to_owned()))? {
+        Some(url) if Destination::may_hold_secret(&url) => {
+            Some(parse("publish in --config", &url)?)
+        }
+        _ => file.value("publish", Destination::parse)?,
+    };
+    let destination = url.map(|url| parse("--publish", &url)).transpose()?.or(in_file);
+    let instance_credentials =
+        file.switch("instance-credentials")?.unwrap_or(false) || instance_credentials;
+    Ok(destination.map(|destination| publishing::Settings { destination, instance_credentials }))
+}

@@ -1,0 +1,167 @@
+//! Ranges in brackets: Slurm's and pdsh's `cn[01-16,20]`, and Ansible's `www[01:50:2]` and `db-[a:f]`.
+
+use fleetprof_shared::names::NodeName;
+
+use super::origin::quoted;
+
+pub const MOST_HOSTS: usize = 100_000;
+
+/// Far more than any name can come from.
+const LONGEST_TEXT: usize = 1000;
+
+pub fn too_many() -> String {
+    format!("the list has more than {MOST_HOSTS} hosts; check its ranges")
+}
+
+/// Names alone, as in `SLURM_JOB_NODELIST`. Order and repeats are kept.
+pub fn expand(list: &str) -> Result<Vec<NodeName>, String> {
+    let mut names = Vec::new();
+    for pattern in items(list)? {
+        names.extend(expand_pattern(pattern)?);
+        if names.len() > MOST_HOSTS {
+            return Err(too_many());
+        }
+    }
+    Ok(names)
+}
+
+/// Splits at the commas and blanks that are outside brackets.
+pub fn items(list: &str) -> Result<Vec<&str>, String> {
+    let mut is_inside = false;
+    let separates = |c: char| {
+        is_inside = matches!(c, '[' | '{') || (is_inside && !matches!(c, ']' | '}'));
+        !is_inside && (c == ',' || c.is_whitespace())
+    };
+    Some(Vec::from_iter(list.split(separates).filter(|item| !item.is_empty())))
+        .filter(|items| !items.is_empty())
+        .ok_or_else(|| "the list is empty; write names such as cn01,cn02 or 'cn[01-16]'".into())
+}
+
+/// The names are counted before any is made.
+pub fn expand_pattern(pattern: &str) -> Result<Vec<NodeName>, String> {
+    let (mut brackets, mut rest, mut count) = (Vec::new(), pattern, 1u64);
+    while let Some((text, after)) = rest.split_once('[') {
+        let (inside, after) = after
+            .split_once(']')
+            .ok_or_else(|| format!("{} lacks a closing ']'", quoted(pattern)))?;
+        let parse = |text: &str| {
+            Range::parse(text.trim()).ok_or_else(|| {
+                let (text, pattern) = (quoted(text), quoted(pattern));
+                format!("{text} in {pattern} is not a rising range, such as 01-16, 1:15:2 or a:f")
+            })
+        };
+        let ranges = inside.split(',').map(parse).collect::<Result<Vec<_>, _>>()?;
+        count = count.saturating_mul(ranges.iter().map(Range::count).fold(0, u64::saturating_add));
+        brackets.push((text, ranges));
+        rest = after;
+    }
+    if count > MOST_HOSTS as u64 {
+        return Err(too_many());
+    }
+    let name = |mut place: u64| {
+        let mut name = rest.to_owned();
+        for (text, ranges) in brackets.iter().rev() {
+            let choices: u64 = ranges.iter().map(Range::count).sum();
+            name = format!("{text}{}{name}", nth(ranges, place % choices));
+            place /= choices;
+            if name.len() > LONGEST_TEXT {
+                break;
+            }
+        }
+        match name.len() > LONGEST_TEXT {
+            true => Err(format!("{} is too long for a host's name", quoted(pattern))),
+            false => NodeName::try_from(name),
+        }
+    };
+    (0..count).map(name).collect()
+}
+
+fn nth(ranges: &[Range], mut place: u64) -> String {
+    for range in ranges {
+        match place.checked_sub(range.count()) {
+            Some(later) => place = later,
+            None => return range.nth(place),
+        }
+    }
+    unreachable!("the place is less than the sum of the counts")
+}
+
+struct Range {
+    first: u64,
+    last: u64,
+    stride: u64,
+    /// `None` for letters.
+    width: Option<usize>,
+}
+
+impl Range {
+    fn parse(text: &str) -> Option<Self> {
+        let (from, to, stride) = match Vec::from_iter(text.split(':'))[..] {
+            ["", to] => ("0", to, "1"),
+            [from, to] => (from, to, "1"),
+            [from, to, stride] => (from, to, stride),
+            _ => text.split_once('-').map_or((text, text, "1"), |(from, to)| (from, to, "1")),
+        };
+        let number = |digits: &str| digits.parse::<u64>().ok().filter(|_| !digits.starts_with('+'));
+        let (first, last, width) = match (from.as_bytes(), to.as_bytes()) {
+            (&[first @ b'a'..=b'z'], &[last @ b'a'..=b'z'])
+            | (&[first @ b'A'..=b'Z'], &[last @ b'A'..=b'Z']) => (first.into(), last.into(), None),
+            _ => (number(from)?, number(to)?, Some(from.len().min(LONGEST_TEXT))),
+        };
+        let stride = number(stride)?;
+        (first <= last && stride > 0).then_some(Self { first, last, stride, width })
+    }
+
+    fn count(&self) -> u64 {
+        ((self.last - self.first) / self.stride).saturating_add(1)
+    }
+
+    fn nth(&self, place: u64) -> String {
+        let value = self.first + place * self.stride;
+        match self.width {
+            Some(width) => format!("{value:0width$}"),
+            None => char::from(value as u8).into(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn expanded(list: &str) -> String {
+        expand(list).unwrap().iter().map(NodeName::as_str).collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn ranges_keep_their_width_and_multiply_out() {
+        assert_eq!(expanded("cn[08-10,3], login,cn3"), "cn08 cn09 cn10 cn3 login cn3");
+        assert_eq!(expanded("r[1-2]-n[9-10].x"), "r1-n9.x r1-n10.x r2-n9.x r2-n10.x");
+        assert_eq!(expanded("cn[19]"), "cn19");
+    }
+
+    #[test]
+    fn ansibles_ranges_have_strides_and_letters() {
+        assert_eq!(expanded("w[07:12:2] db-[a:e:2] x[:1]"), "w07 w09 w11 db-a db-c db-e x0 x1");
+    }
+
+    #[test]
+    fn bad_lists_are_refused_at_once() {
+        let cases = [
+            ("cn[1-", "closing"),
+            ("cn[5-2]", "rising"),
+            ("cn[1:4:0]", "rising"),
+            ("cn[Z:a]", "rising"),
+            ("cn[]", "rising"),
+            ("cn1]", "not a node name"),
+            (" , ", "empty"),
+            ("cn[0-18446744073709551615]", "more than"),
+            ("a[1-1000]b[1:1000]c[1-1000]", "more than"),
+            ("a[1-60000],b[1-60000]", "more than"),
+            (&format!("{}[1-100000]", "x".repeat(1 << 20)), "too long"),
+        ];
+        for (list, expected) in cases {
+            assert!(expand(list).unwrap_err().contains(expected), "{}", quoted(list));
+        }
+    }
+}

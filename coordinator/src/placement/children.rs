@@ -1,0 +1,87 @@
+//! Agents on this machine, as child processes.
+
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use anyhow::{Context, Result, bail, ensure};
+use fleetprof_shared::names::{NodeName, host_name};
+use fleetprof_shared::ticket::{Role, Ticket};
+use tokio::time::{Duration, Instant, sleep};
+
+use crate::fleet::Fleet;
+
+const JOIN_LIMIT: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct Children(Vec<(NodeName, Child)>);
+
+impl Children {
+    /// Call it on the main thread: agents die with the thread that started them.
+    pub fn start(
+        local_nodes: Option<u16>,
+        ticket: &Ticket,
+        scratch: &Path,
+        share_terminal: bool,
+    ) -> Result<Self> {
+        let ticket_path = scratch.join(Role::Agent.ticket_file());
+        ticket.write(&ticket_path)?;
+        let names: Vec<String> = match local_nodes {
+            Some(count) => (0..count).map(|index| format!("local-{index}")).collect(),
+            None => vec![
+                Some(host_name())
+                    .filter(|name| name.parse::<NodeName>().is_ok())
+                    .unwrap_or("localhost".into()),
+            ],
+        };
+        let mut this = Self::default();
+        for (index, name) in names.iter().enumerate() {
+            let mut agent = Command::new(std::env::current_exe()?);
+            agent.args(["agent", "--allow-launch", "--name", name, "--ticket"]).arg(&ticket_path);
+            agent.arg("--state").arg(scratch.join(index.to_string()));
+            agent.args([
+                "--embedded-in",
+                &std::process::id().to_string(),
+                "--siblings",
+                &names.len().to_string(),
+            ]);
+            if share_terminal {
+                agent.arg("--share-terminal");
+            } else {
+                agent.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+            }
+            let child = agent.spawn().context("cannot start an agent; check `ulimit -u`")?;
+            this.0.push((name.parse().map_err(anyhow::Error::msg)?, child));
+        }
+        Ok(this)
+    }
+
+    pub async fn wait_until_joined(&mut self, fleet: &Fleet) -> Result<()> {
+        let deadline = Instant::now() + JOIN_LIMIT;
+        while fleet.online() < self.0.len() {
+            if let Some(name) = self.reap().first() {
+                bail!(
+                    "the agent for {name} exited before it joined; FLEETPROF_LOG=debug shows more"
+                );
+            }
+            ensure!(
+                Instant::now() < deadline,
+                "the agents did not join; check that UDP on loopback is not blocked"
+            );
+            sleep(Duration::from_millis(1)).await;
+        }
+        Ok(())
+    }
+
+    /// Those that have died since the last call.
+    pub fn reap(&mut self) -> Vec<NodeName> {
+        let dead = self.0.extract_if(.., |(_, child)| !matches!(child.try_wait(), Ok(None)));
+        dead.map(|(name, _)| name).collect()
+    }
+}
+
+impl Drop for Children {
+    fn drop(&mut self) {
+        self.0.iter_mut().for_each(|(_, child)| drop(child.kill()));
+        self.0.drain(..).for_each(|(_, mut child)| drop(child.wait()));
+    }
+}

@@ -1,0 +1,67 @@
+//! What a runner leaves in the result folder: the tables, or nothing, and the manifest.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use fleetprof_results::layout::{logs_folder, raw_folder};
+use fleetprof_results::manifest::{Manifest, State};
+use fleetprof_shared::problem::Problem;
+use fleetprof_shared::threads::blocking;
+
+use super::Runner;
+use crate::finalize::remove_folder;
+
+impl Runner {
+    pub(super) async fn wrap_up(self: Arc<Self>, publish: bool) {
+        let work = async {
+            if publish {
+                self.synced().await?;
+                self.finalizer.publish().await?;
+            }
+            self.discard_if_unwanted().await?;
+            self.save_manifest(true).await
+        };
+        let outcome = work.await.map_err(Problem::from);
+        self.change(|machine, _| machine.wrapped_up(outcome));
+    }
+
+    /// A failed recording keeps its raw log, unless it never started.
+    pub(super) async fn discard_if_unwanted(&self) -> Result<()> {
+        let (state, started) = self
+            .look(|machine, now| (machine.final_state(), machine.overview(now).start.is_some()));
+        if state == State::Cancelled || (state == State::Failed && !started) {
+            self.finalizer.stop().await;
+            let result = self.courier.result.clone();
+            // A launcher's output says why its job never started.
+            let logs = (state == State::Cancelled).then(|| logs_folder(&result));
+            let unwanted = logs.into_iter().chain([raw_folder(&result)]);
+            blocking(move || unwanted.into_iter().try_for_each(|data| remove_folder(&data)))
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// `is_over` is for when the tables are in place, which the machine hears only afterwards.
+    pub(super) async fn save_manifest(&self, is_over: bool) -> Result<()> {
+        let mut saved = self.manifest.lock().await;
+        let (overview, final_state, kept_from) = self.look(|machine, now| {
+            let kept_from = machine.timeline.as_ref().map(|it| machine.plan.timing.kept_from(it));
+            (machine.overview(now), machine.final_state(), kept_from)
+        });
+        let manifest = Manifest {
+            state: if is_over || saved.state.is_over() { final_state } else { overview.state },
+            error: overview.failure.map(|problem| problem.message),
+            nodes: overview.nodes,
+            start_ns: kept_from.map(|time| time.0),
+            end_ns: overview.end.map(|time| time.0),
+            exit_status: overview.exit_status,
+            ..saved.clone()
+        };
+        if manifest != *saved {
+            let (result, written) = (self.courier.result.clone(), manifest.clone());
+            blocking(move || written.write(&result)).await?;
+            *saved = manifest;
+        }
+        Ok(())
+    }
+}

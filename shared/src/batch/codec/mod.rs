@@ -1,0 +1,358 @@
+//! A batch as bytes: a checksum, then a list of columns, each compressed on its own.
+
+mod markers;
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::numbers::{self, Numbers, unzigzag, zigzag};
+use super::{Batch, Caller, LateName, Module, Reading, Sample, StackNode, StackStatus, Thread};
+use crate::time::NodeTime;
+use crate::wire;
+
+/// Times travel in whole microseconds, which saves over a byte a sample and moves each by this.
+pub const TIME_ROUNDING: Duration = Duration::from_nanos(500);
+
+const ZSTD_LEVEL: i32 = 3;
+
+/// A caller is a status below this, and otherwise this plus its step from the caller before it.
+const FIRST_STEP: u64 = 16;
+
+/// An absent section reads as empty, so that old batches stay readable as sections are added.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+enum Section {
+    Account,
+    Events,
+    Modules,
+    Frames,
+    StackCaller,
+    StackFrame,
+    Threads,
+    SampleTime,
+    SampleCpu,
+    SampleThread,
+    SampleEvent,
+    SampleWeight,
+    SampleStack,
+    LateNames,
+    SampleRunning,
+    Readings,
+    Occupancies,
+    Throttled,
+    Labels,
+    TagResumed,
+    TagFrame,
+    TagFrameNumber,
+    TagTask,
+    RegionLabel,
+    RegionNumber,
+    RegionPid,
+    RegionTid,
+    RegionEnd,
+    RegionLength,
+    RegionCounted,
+    Buckets,
+    Gating,
+    ThreadPods,
+    ThreadRanks,
+    ReadingRanks,
+    Arrivals,
+    VacatedAt,
+}
+
+struct Sections<'a>(Vec<(Section, Cow<'a, [u8]>)>);
+
+impl<'a> Sections<'a> {
+    fn put<T: Serialize>(&mut self, section: Section, values: &[T]) -> Result<()> {
+        if values.is_empty() { Ok(()) } else { self.put_bytes(section, &wire::encode(values)) }
+    }
+
+    /// For a field of another section's rows, which most recordings leave empty.
+    fn put_if_any<T: Serialize>(
+        &mut self,
+        section: Section,
+        values: impl Iterator<Item = Option<T>>,
+    ) -> Result<()> {
+        let values = Vec::from_iter(values);
+        if values.iter().any(Option::is_some) { self.put(section, &values) } else { Ok(()) }
+    }
+
+    fn put_numbers(&mut self, section: Section, values: impl Iterator<Item = u64>) -> Result<()> {
+        self.put_bytes(section, &numbers::encode(values))
+    }
+
+    fn put_bytes(&mut self, section: Section, bytes: &[u8]) -> Result<()> {
+        if !bytes.is_empty() {
+            self.0.push((section, zstd::bulk::compress(bytes, ZSTD_LEVEL)?.into()));
+        }
+        Ok(())
+    }
+
+    fn get<T: DeserializeOwned>(&self, section: Section) -> Result<Vec<T>> {
+        match self.bytes(section)? {
+            bytes if bytes.is_empty() => Ok(Vec::new()),
+            bytes => wire::decode(&bytes)
+                .with_context(|| format!("a batch has a bad {section:?} section")),
+        }
+    }
+
+    fn bytes(&self, section: Section) -> Result<Vec<u8>> {
+        let Some((_, packed)) = self.0.iter().find(|(name, _)| *name == section) else {
+            return Ok(Vec::new());
+        };
+        let size = zstd::zstd_safe::get_frame_content_size(packed).ok().flatten();
+        let size = size.filter(|size| *size <= wire::LIMIT as u64);
+        let bytes = size.and_then(|size| zstd::bulk::decompress(packed, size as usize).ok());
+        bytes.with_context(|| format!("a batch's {section:?} section cannot be unpacked"))
+    }
+
+    /// Makes a row from each set of numbers at one place in the columns.
+    fn rows<T, const N: usize>(
+        &self,
+        columns: [Section; N],
+        mut row: impl FnMut(&mut [Numbers<'_>; N]) -> Option<T>,
+    ) -> Result<Vec<T>> {
+        let bytes = columns.iter().map(|column| self.bytes(*column)).collect::<Result<Vec<_>>>()?;
+        let mut numbers = std::array::from_fn(|column| Numbers(&bytes[column]));
+        let count = numbers[0].count();
+        let mut rows = Vec::with_capacity(count.min(wire::LIMIT / size_of::<T>()));
+        rows.extend((0..rows.capacity().min(count)).map_while(|_| row(&mut numbers)));
+        let is_whole = rows.len() == count && numbers.iter().all(|rest| rest.0.is_empty());
+        ensure!(is_whole, "a batch's columns do not match");
+        Ok(rows)
+    }
+
+    fn open(bytes: &'a [u8]) -> Result<Self> {
+        let sections: Vec<(Section, &[u8])> = wire::decode_borrowed(verify(bytes)?)
+            .context("a batch has sections of an unknown kind")?;
+        Ok(Self(sections.into_iter().map(|(name, bytes)| (name, bytes.into())).collect()))
+    }
+}
+
+/// Checks the checksum, and returns what it covers.
+pub fn verify(bytes: &[u8]) -> Result<&[u8]> {
+    let (checksum, body) = bytes.split_first_chunk().context("a batch is cut short")?;
+    ensure!(u32::from_le_bytes(*checksum) == crc32fast::hash(body), "a batch fails its checksum");
+    Ok(body)
+}
+
+/// What a batch says about names, without decoding the rest.
+pub fn names_in(bytes: &[u8]) -> Result<(Vec<Module>, Vec<LateName>)> {
+    let sections = Sections::open(bytes)?;
+    Ok((sections.get(Section::Modules)?, sections.get(Section::LateNames)?))
+}
+
+/// The last time on each CPU, in microseconds. A busy CPU's steps are nearly constant.
+#[derive(Default)]
+struct TimeBase(Vec<i64>);
+
+impl TimeBase {
+    fn on(&mut self, cpu: u16) -> &mut i64 {
+        let cpu = usize::from(cpu);
+        if self.0.len() <= cpu {
+            self.0.resize(cpu + 1, 0);
+        }
+        &mut self.0[cpu]
+    }
+}
+
+impl Batch {
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        let (mut base, mut last_caller) = (TimeBase::default(), 0);
+        let (samples, stacks) = (|| self.samples.iter(), || self.stacks.iter());
+        let steps = samples().map(|sample| {
+            let micros = (sample.time + TIME_ROUNDING).0.div_euclid(1_000);
+            zigzag(micros - std::mem::replace(base.on(sample.cpu), micros))
+        });
+        // Down a new branch, each caller is the node after the last.
+        let callers = stacks().map(|node| match node.caller {
+            Caller::None(status) => status as u64,
+            Caller::Node(id) => {
+                FIRST_STEP + zigzag(i64::from(id) - std::mem::replace(&mut last_caller, id.into()))
+            }
+        });
+        let mut sections = Sections(Vec::new());
+        sections.put(Section::Account, std::slice::from_ref(&self.account))?;
+        sections.put(Section::Events, &self.events)?;
+        sections.put(Section::Modules, &self.modules)?;
+        sections.put(Section::Frames, &self.frames)?;
+        sections.put_numbers(Section::StackCaller, callers)?;
+        sections.put_numbers(Section::StackFrame, stacks().map(|node| node.frame.into()))?;
+        sections.put(Section::Threads, &self.threads)?;
+        sections.put_numbers(Section::SampleTime, steps)?;
+        sections.put_numbers(Section::SampleCpu, samples().map(|sample| sample.cpu.into()))?;
+        sections
+            .put_numbers(Section::SampleThread, samples().map(|sample| sample.thread.into()))?;
+        sections.put_numbers(Section::SampleEvent, samples().map(|sample| sample.event.into()))?;
+        sections.put_numbers(Section::SampleWeight, samples().map(|sample| sample.weight))?;
+        sections.put_numbers(Section::SampleStack, samples().map(|sample| sample.stack.into()))?;
+        sections.put(Section::LateNames, &self.late_names)?;
+        if samples().any(|sample| sample.running > 0) {
+            sections.put_numbers(Section::SampleRunning, samples().map(|it| it.running.into()))?;
+        }
+        sections.put(Section::Readings, &self.readings)?;
+        sections.put(Section::Occupancies, &self.occupancies)?;
+        sections.put(Section::Throttled, &self.throttled)?;
+        sections.put_markers(&self.markers)?;
+        sections.put_if_any(Section::ThreadPods, self.threads.iter().map(|it| it.pod.as_ref()))?;
+        sections.put_if_any(Section::ThreadRanks, self.threads.iter().map(|it| it.rank))?;
+        sections.put_if_any(Section::ReadingRanks, self.readings.iter().map(|it| it.rank))?;
+        sections.put(Section::Arrivals, &self.arrivals)?;
+        sections.put(Section::VacatedAt, self.vacated_at.as_slice())?;
+        let body = wire::encode(&sections.0);
+        Ok([&crc32fast::hash(&body).to_le_bytes()[..], &body].concat())
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        use Section::*;
+        let (sections, mut base, mut last_caller) =
+            (Sections::open(bytes)?, TimeBase::default(), 0i64);
+        let stacks = sections.rows([StackCaller, StackFrame], |[callers, frames]| {
+            let caller = match callers.take::<u64>()? {
+                status @ ..FIRST_STEP => Caller::None(*StackStatus::ALL.get(status as usize)?),
+                step => {
+                    last_caller = last_caller.checked_add(unzigzag(step - FIRST_STEP))?;
+                    Caller::Node(last_caller.try_into().ok()?)
+                }
+            };
+            Some(StackNode { caller, frame: frames.take()? })
+        })?;
+        let columns = [SampleTime, SampleCpu, SampleThread, SampleEvent, SampleWeight, SampleStack];
+        let mut samples =
+            sections.rows(columns, |[steps, cpus, threads, events, weights, stacks]| {
+                let cpu = cpus.take()?;
+                let micros = base.on(cpu);
+                *micros = micros.saturating_add(unzigzag(steps.take()?));
+                let time = NodeTime(micros.saturating_mul(1_000));
+                Some(Sample {
+                    time,
+                    cpu,
+                    thread: threads.take()?,
+                    event: events.take()?,
+                    weight: weights.take()?,
+                    stack: stacks.take()?,
+                    running: 0,
+                })
+            })?;
+        let running = sections.rows([SampleRunning], |[counts]| counts.take())?;
+        samples.iter_mut().zip(running).for_each(|(sample, count)| sample.running = count);
+        let mut threads: Vec<Thread> = sections.get(Threads)?;
+        threads.iter_mut().zip(sections.get(ThreadPods)?).for_each(|(it, pod)| it.pod = pod);
+        threads.iter_mut().zip(sections.get(ThreadRanks)?).for_each(|(it, rank)| it.rank = rank);
+        let mut readings: Vec<Reading> = sections.get(Readings)?;
+        readings.iter_mut().zip(sections.get(ReadingRanks)?).for_each(|(it, rank)| it.rank = rank);
+        Ok(Self {
+            account: sections.get(Account)?.pop().context("a batch has no account")?,
+            events: sections.get(Events)?,
+            modules: sections.get(Modules)?,
+            frames: sections.get(Frames)?,
+            stacks,
+            threads,
+            samples,
+            late_names: sections.get(LateNames)?,
+            readings,
+            occupancies: sections.get(Occupancies)?,
+            throttled: sections.get(Throttled)?,
+            markers: sections.markers()?,
+            arrivals: sections.get(Arrivals)?,
+            vacated_at: sections.get(VacatedAt)?.pop(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::batch::*;
+    use crate::time::Span;
+
+    fn batch(seed: u64) -> Batch {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut batch = Batch {
+            events: vec!["cpu-clock".into()],
+            modules: vec![Module::Opaque("[kernel]".into())],
+            frames: vec![Frame { module: 0, offset: FileOffset(u64::MAX) }],
+            stacks: StackStatus::ALL
+                .map(Caller::None)
+                .into_iter()
+                .chain([u32::MAX, 0, 1].map(Caller::Node))
+                .map(|caller| StackNode { caller, frame: 0 })
+                .collect(),
+            threads: vec![Thread {
+                pid: Pid(1),
+                tid: Tid(-1),
+                process: Some("é".into()),
+                name: None,
+                container: None,
+                pod: random.bool().then(|| "ns/pod".into()),
+                rank: random.bool().then(|| random.u32(..)),
+            }],
+            ..Batch::default()
+        };
+        batch.account.covered.push(Span::new(NodeTime(1), NodeTime(2)));
+        let (span, count) =
+            (batch.account.covered[0], Count { value: 1, enabled_ns: 3, running_ns: 2 });
+        batch.readings.push(Reading { event: 4, span, count, rank: random.bool().then_some(7) });
+        batch.arrivals.push(Arrival { rank: Some(Rank { number: 7, size: None }), at: span.start });
+        batch.vacated_at = random.bool().then_some(span.end);
+        batch.occupancies.push(Occupancy { process: None, span, ns_by_threads: vec![0, 1] });
+        batch.account.losses.push((Loss::Ring, 3));
+        for _ in 0..random.usize(..300) {
+            batch.samples.push(Sample {
+                time: NodeTime(random.i64(0..1 << 55)),
+                cpu: random.u16(..5),
+                thread: random.u32(..),
+                event: random.u32(..),
+                weight: random.u64(..),
+                stack: random.u32(..),
+                running: random.u16(..) * (seed % 2) as u16,
+            });
+        }
+        let markers = &mut batch.markers;
+        for _ in 0..random.usize(..3) * 20 {
+            let frame = random.bool().then(|| (random.u32(..), random.u64(..)));
+            let task = random.bool().then(|| random.u32(..));
+            markers.tags.push(Tag { is_resumed: random.bool(), frame, task });
+            markers.regions.push(Region {
+                label: random.u32(..),
+                number: random.u64(..),
+                pid: Pid(random.i32(..)),
+                tid: Tid(random.i32(..)),
+                span: Span::new(NodeTime(random.i64(..)), NodeTime(random.i64(..))),
+                is_counted: random.bool(),
+            });
+            markers.labels.push(Label { kind: RegionKind::Task, domain: None, name: "é".into() });
+            markers.buckets.push(Bucket { label: 1, durations: Durations::one(random.u64(..)) });
+            markers.gating.standby.push(span);
+        }
+        batch
+    }
+
+    #[test]
+    fn round_trips_but_for_the_stated_rounding() {
+        for seed in 0..50 {
+            let original = batch(seed);
+            let mut decoded = Batch::decode(&original.encode().unwrap()).unwrap();
+            for (got, sent) in decoded.samples.iter_mut().zip(&original.samples) {
+                assert!(got.time.0.abs_diff(sent.time.0) <= TIME_ROUNDING.as_nanos() as u64);
+                got.time = sent.time;
+            }
+            assert_eq!(decoded, original);
+        }
+    }
+
+    #[test]
+    fn every_flipped_byte_and_every_cut_is_noticed() {
+        let bytes = batch(7).encode().unwrap();
+        for place in 0..bytes.len() {
+            let mut damaged = bytes.clone();
+            damaged[place] ^= 0x40;
+            assert!(Batch::decode(&damaged).is_err());
+            assert!(Batch::decode(&bytes[..place]).is_err());
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! `export`, read back by the programs that it is for.
+
+mod firefox;
+mod output;
+mod pprof;
+mod tables;
+
+use fleetprof_results::TableWriter;
+use fleetprof_results::tables::{CPU_CLOCK, EventRow, MEASURED, OFF_CPU, SampleRow};
+
+use crate::support::readers::{Totals, reported, totals};
+use crate::support::sandbox::Sandbox;
+use crate::support::synthetic::{Fleet, node_name};
+
+/// As `hostile.c` has them.
+const FUNCTION: &str = "=it's;a,b 12";
+const THREAD: &str = "@\"x'\x1b[2J\n;";
+
+/// Two nodes, each a rank, with waits, and a mark from each as it ends.
+fn record_hostile(sandbox: &Sandbox, result: &str) {
+    sandbox.build("hostile", &["-g"]);
+    let command = "PMI_RANK=$FLEETPROF_NODE_INDEX ./hostile && fleetprof mark --name done made";
+    sandbox.script(&format!(
+        "fleetprof record -q --local-nodes 2 --collect hotspots,waits -o made -- sh -c '{command}'"
+    ));
+    std::fs::rename(sandbox.path("made"), sandbox.path(result)).unwrap();
+}
+
+fn hostile() -> Sandbox {
+    let sandbox = Sandbox::new();
+    record_hostile(&sandbox, "out");
+    sandbox
+}
+
+fn weight_where(samples: &[SampleRow], passes: impl Fn(&SampleRow) -> bool) -> i64 {
+    let weight = samples.iter().filter(|row| passes(row)).map(|row| row.weight).sum();
+    assert!(weight > 0);
+    weight
+}
+
+/// By the first frame and the last.
+fn folded(sandbox: &Sandbox, options: &str) -> Totals {
+    let text = sandbox.run(&format!("export out --to folded {options}")).exits(0).stdout;
+    assert!(!text.contains('\x1b'));
+    totals(text.lines().map(|line| {
+        let (stack, weight) = line.rsplit_once(' ').unwrap();
+        let ends = [stack.split(';').next().unwrap(), stack.rsplit(';').next().unwrap()];
+        (ends, weight.parse().unwrap())
+    }))
+}
+
+#[test]
+fn folded_stacks_have_the_reports_totals_and_one_event() {
+    let sandbox = hostile();
+    let expected = reported(&sandbox.json("report out --inlined"));
+    let as_folded = |name: &String| name.replace(FUNCTION, "=it's:a,b_12");
+    let expected = totals(expected.iter().map(|(names, ns)| (names.iter().map(as_folded), *ns)));
+    assert_eq!(folded(&sandbox, "--by node"), expected);
+
+    let samples = sandbox.tables("out").samples;
+    let waits = folded(&sandbox, "--event off-cpu --by rank --rank 0");
+    assert!(waits.keys().all(|ends| ends[0] == "rank=0"), "{waits:?}");
+    let is_chosen = |row: &SampleRow| &*row.event == OFF_CPU && row.rank == Some(0);
+    assert_eq!(waits.values().sum::<i64>(), weight_where(&samples, is_chosen));
+
+    let text = sandbox.run("export out --to folded --by thread --function work").exits(0).stdout;
+    assert!(text.contains(";work;=it's:a,b_12;burn;burst "), "{text}");
+    assert!(text.lines().all(|line| line.starts_with("@\"x'\\u{1b}[2J\\n:;")), "{text}");
+    let stacks = totals(text.lines().map(|line| ([line.rsplit_once(' ').unwrap().0], 1)));
+    assert!(stacks.values().all(|lines| *lines == 1), "{text}");
+}
+
+#[test]
+fn a_multiplexed_event_is_scaled_up_as_in_the_report() {
+    let sandbox = Sandbox::new();
+    Fleet::new(2, 1, 10).write(&sandbox.path("out"));
+    let event = EventRow {
+        node: node_name(1).into(),
+        event: CPU_CLOCK.into(),
+        method: "sampled".into(),
+        status: MEASURED.into(),
+        enabled_ns: Some(1000),
+        running_ns: Some(250),
+        ..EventRow::default()
+    };
+    std::fs::create_dir_all(sandbox.path("out/raw")).unwrap();
+    TableWriter::stage_all(&sandbox.path("out"), "r", vec![event]).unwrap().publish().unwrap();
+    let found = folded(&sandbox, "--by node");
+    assert_eq!(found.values().sum::<i64>(), 5_000_000_000);
+    assert_eq!(found, reported(&sandbox.json("report out")));
+}
+
+#[test]
+fn sums_that_are_too_many_to_hold_come_in_lots_and_still_add_up() {
+    let sandbox = Sandbox::new();
+    let stacks = (0..5000).map(|it| (format!("f{it}"), 1.0 / 5000.0)).collect();
+    Fleet { stacks, ..Fleet::new(250, 2, 0) }.write(&sandbox.path("out"));
+    let text = sandbox.run("export out --to folded --by node").exits(0).stdout;
+    let nodes = Vec::from_iter(text.lines().map(|line| line.split(';').next().unwrap()));
+    assert!(!nodes.is_sorted(), "it all fitted in one lot");
+    let weights = text.lines().map(|line| line.rsplit(' ').next().unwrap().parse().unwrap());
+    let by_node = totals(nodes.iter().map(|node| [node]).zip(weights));
+    assert_eq!(Vec::from_iter(by_node.into_values()), [2_000_000_000; 250]);
+}
