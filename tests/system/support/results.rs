@@ -186,7 +186,7 @@ impl Tables {
     /// the rest of `calls` as its next callers. Returns them.
     #[track_caller]
     pub fn expect(&self, calls: &[&str], status: &str) -> Vec<&SampleRow> {
-        let samples = self.within(calls[0]);
+        let mut samples = self.within(calls[0]);
         let hottest =
             || self.samples.iter().map(|sample| &sample.outer_function).collect::<BTreeSet<_>>();
         assert!(
@@ -196,6 +196,15 @@ impl Tables {
             calls[0],
             hottest()
         );
+        // The kernel's copy of a stack also ends at a page that it happens to be moving.
+        let is_cut_by_chance = |it: &mut &SampleRow| {
+            let found = self.calls(it);
+            self.status(it) == "truncated"
+                && (calls.starts_with(&found) || found.starts_with(calls))
+                && (status != "truncated" || found.len() < calls.len())
+        };
+        let allowed = 1 + samples.len() / 50;
+        samples.extract_if(.., is_cut_by_chance).take(allowed).for_each(drop);
         for sample in &samples {
             let found = self.calls(sample);
             assert!(
