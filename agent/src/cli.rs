@@ -6,14 +6,25 @@ use anyhow::Result;
 use fleetprof_shared::config::ConfigFile;
 use fleetprof_shared::names::{NodeName, parse_label};
 use fleetprof_shared::problem::Problem;
+use fleetprof_shared::units::{cpu_share, disk_size};
 
 use crate::daemon::{self, Embedding, Options};
+use crate::target::LaunchUser;
 
-const KEYS: &[&str] = &["ticket", "name", "state", "labels", "allow-launch"];
+const KEYS: &[&str] = &[
+    "ticket",
+    "name",
+    "state",
+    "labels",
+    "allow-launch",
+    "launch-as",
+    "cpu-budget",
+    "spool-limit",
+];
 
 #[derive(Debug, clap::Args)]
 pub struct AgentArgs {
-    /// A TOML file with any of ticket, name, state, labels and allow-launch; flags override it
+    /// A TOML file whose keys are named after these flags, with labels for --label; flags override it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 
@@ -33,9 +44,21 @@ pub struct AgentArgs {
     #[arg(long = "label", value_name = "K=V", value_parser = parse_label)]
     labels: Vec<(String, String)>,
 
-    /// Let holders of the operator ticket run commands here, as this agent's user
+    /// Let holders of the operator ticket run commands here
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     allow_launch: Option<bool>,
+
+    /// Run those commands as this user, or as UID:GID; the agent must be root [default: its own]
+    #[arg(long, value_name = "USER", value_parser = LaunchUser::find)]
+    launch_as: Option<LaunchUser>,
+
+    /// Thin the sampling rather than use more of one CPU than this [default: 50%, or 3% for each CPU]
+    #[arg(long, value_name = "PERCENT", value_parser = cpu_share)]
+    cpu_budget: Option<u32>,
+
+    /// The most to keep of a recording's unsent batches, and of each output stream [default: 1GiB]
+    #[arg(long, value_name = "SIZE", value_parser = disk_size)]
+    spool_limit: Option<u64>,
 
     #[command(flatten)]
     embedding: Embedding,
@@ -53,6 +76,9 @@ impl AgentArgs {
             state: self.state.or(file.path("state")?),
             labels: file.labels("labels")?.into_iter().chain(self.labels).collect(),
             allow_launch: self.allow_launch.or(file.switch("allow-launch")?).unwrap_or(false),
+            launch_as: self.launch_as.or(file.value("launch-as", LaunchUser::find)?),
+            cpu_budget: self.cpu_budget.or(file.value("cpu-budget", cpu_share)?),
+            spool_bytes: self.spool_limit.or(file.value("spool-limit", disk_size)?),
             ticket: ticket.ok_or_else(|| file.missing("ticket", "FILE"))?,
             embedding: self.embedding,
         })

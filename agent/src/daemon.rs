@@ -3,17 +3,20 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use fleetprof_shared::files::{lock_folder, read_if_present, write_private, xdg_folder};
+use fleetprof_shared::files::{
+    check_state_format, lock_folder, read_if_present, write_private, xdg_folder,
+};
 use fleetprof_shared::names::{Labels, NodeName, host_name};
 use fleetprof_shared::net::Identity;
 use fleetprof_shared::problem::Problem;
 use fleetprof_shared::ticket::{Role, Ticket};
-use rustix::process::{Pid, Signal, getppid, set_parent_process_death_signal};
+use rustix::process::{Pid, Signal, geteuid, getppid, set_parent_process_death_signal};
 use tracing::Level;
 
 use crate::link::{Link, block_on};
-use crate::machine;
 use crate::session::{Settings, Tenure};
+use crate::spool::DEFAULT_CAPACITY;
+use crate::target::LaunchUser;
 
 pub struct Options {
     pub ticket: PathBuf,
@@ -21,6 +24,9 @@ pub struct Options {
     pub state: Option<PathBuf>,
     pub labels: Labels,
     pub allow_launch: bool,
+    pub launch_as: Option<LaunchUser>,
+    pub cpu_budget: Option<u32>,
+    pub spool_bytes: Option<u64>,
     pub embedding: Embedding,
 }
 
@@ -68,17 +74,24 @@ pub fn run(args: Options) -> Result<()> {
     // An embedded agent never starts twice, so it has nothing to keep and nothing to sync.
     let (identity, incarnation) = match embedded {
         true => (Identity::generate()?, 0),
-        false => (Identity::load_or_create(&state.join("agent.key"))?, next_incarnation(&state)?),
+        false => {
+            check_state_format(&state)?;
+            (Identity::load_or_create(&state.join("agent.key"))?, next_incarnation(&state)?)
+        }
     };
+    if !embedded && args.allow_launch && args.launch_as.is_none() && geteuid().is_root() {
+        tracing::warn!("launched commands will run as root; give --launch-as USER");
+    }
 
     let settings = Settings {
-        node: name,
         incarnation,
         allow_launch: args.allow_launch,
-        tenure: if embedded { Tenure::Embedded } else { Tenure::Standing },
+        launch_as: args.launch_as,
         share_terminal: args.embedding.share_terminal,
         siblings: args.embedding.siblings.max(1),
-        file_limit: machine::raise_file_limit(),
+        cpu_budget: args.cpu_budget,
+        spool_bytes: args.spool_bytes.unwrap_or(DEFAULT_CAPACITY),
+        ..Settings::new(name, if embedded { Tenure::Embedded } else { Tenure::Standing })
     };
     let mut link = Link::new(ticket, identity, &state, settings)?;
     (link.ticket_path, link.hello.labels) = (Some(args.ticket), args.labels);
@@ -97,6 +110,9 @@ fn next_incarnation(state: &Path) -> Result<u32> {
             .with_context(|| format!("{} should hold a number; delete it", path.display()))?,
         None => 0,
     };
-    write_private(&path, (last + 1).to_string().as_bytes())?;
+    // On a full disk the spools must still be served. They and the coordinator also know the number.
+    if let Err(error) = write_private(&path, (last + 1).to_string().as_bytes()) {
+        tracing::warn!("{error:#}");
+    }
     Ok(last + 1)
 }

@@ -88,6 +88,11 @@ pub fn thread_cpu_ns() -> u64 {
     (spent.tv_sec * 1_000_000_000 + spent.tv_nsec) as u64
 }
 
+pub fn process_cpu() -> std::time::Duration {
+    let spent = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
+    spent.try_into().unwrap_or_default()
+}
+
 /// Gives the CPU time of the calling thread in instalments.
 #[derive(Default)]
 pub struct CpuMeter(u64);

@@ -39,6 +39,11 @@ pub fn start_time(stat: &Stat) -> NodeTime {
     now - uptime.unwrap_or_default().saturating_sub(started)
 }
 
+/// Whether the process that had this pid at that time still has it.
+pub fn is_alive_since(pid: Pid, time: NodeTime) -> bool {
+    living(pid).is_some_and(|stat| start_time(&stat) <= time)
+}
+
 /// The variables that a process was given at its `exec`.
 pub struct Environment(Vec<u8>);
 

@@ -12,11 +12,11 @@ use fleetprof_shared::placement::{COMPLAINT, POSTED_FLAG, PROTOCOL_FLAG, Posting
 use fleetprof_shared::problem::OWN_FAILURE;
 use fleetprof_shared::ticket::Ticket;
 
+use crate::job;
 use crate::link::{Link, block_on};
 use crate::scratch::Scratch;
 use crate::session::{Settings, Tenure};
 use crate::target::ignore_job_warnings;
-use crate::{job, machine};
 
 /// Either binary calls this first. It returns `None` if the arguments are a user's.
 pub fn run_if_started_by_fleetprof() -> Option<ExitCode> {
@@ -35,16 +35,7 @@ pub fn own_name() -> NodeName {
 }
 
 pub fn link(ticket: Ticket, node: NodeName, tenure: Tenure, scratch: &Scratch) -> Result<Link> {
-    let settings = Settings {
-        node,
-        incarnation: 0,
-        allow_launch: matches!(tenure, Tenure::Posted(_)),
-        tenure,
-        share_terminal: false,
-        siblings: 1,
-        file_limit: machine::raise_file_limit(),
-    };
-    Link::new(ticket, Identity::generate()?, scratch.path(), settings)
+    Link::new(ticket, Identity::generate()?, scratch.path(), Settings::new(node, tenure))
 }
 
 fn run_posted() -> ExitCode {

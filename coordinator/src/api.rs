@@ -9,6 +9,7 @@ use fleetprof_shared::messages::ProcessInfo;
 use fleetprof_shared::names::{Labels, NodeName, RecordingId};
 use fleetprof_shared::plan::{Plan, When};
 use fleetprof_shared::problem::Problem;
+use fleetprof_shared::ticket::Role;
 use fleetprof_shared::time::{FleetTime, wall_clock_ns};
 use fleetprof_shared::timeline::Timeline;
 use serde::{Deserialize, Serialize};
@@ -42,6 +43,22 @@ pub enum Request {
     Schedule(Box<ScheduleRequest>),
     /// Answered with the ID of a finished result, which lasts at least until the stream is closed.
     Snapshot(RecordingId),
+    /// Answered with `()`.
+    Revoke(NodeName),
+    /// Answered with a list of names.
+    Revoked,
+    /// These two are answered with a ticket.
+    Issue {
+        role: Role,
+        holder: Option<NodeName>,
+        life: Option<Duration>,
+    },
+    Rotate {
+        role: Role,
+        overlap: Duration,
+    },
+    /// Answered with a list of headings, each with a `Diagnosis`.
+    Diagnose(Selection),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -88,6 +105,19 @@ pub enum Control {
     Mark(String),
     /// Stop, and end the launched commands.
     Kill,
+}
+
+impl Control {
+    /// Of its command.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Pause => "pause",
+            Self::Resume => "resume",
+            Self::Stop | Self::Kill => "stop",
+            Self::Cancel => "cancel",
+            Self::Mark(_) => "mark",
+        }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -142,6 +172,8 @@ pub struct Overview {
     /// The next few things on the timeline.
     pub upcoming: Vec<(FleetTime, String)>,
     pub finalization: Option<Work>,
+    /// Why nothing can be stored just now. The nodes keep their batches meanwhile.
+    pub blockage: Option<String>,
     pub failure: Option<Problem>,
     /// Set once nothing more will happen: the tables are final and the commands have ended.
     pub exit_status: Option<u8>,

@@ -1,6 +1,6 @@
 //! A result as one `.tar.gz` file, with one folder at its top.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufReader, BufWriter};
 use std::path::Path;
 
@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use flate2::Compression;
 use flate2::bufread::GzDecoder;
 use flate2::write::GzEncoder;
+use fleetprof_results::layout::{create_file, create_folder};
 use fleetprof_results::manifest::MANIFEST;
 
 use crate::api::ResultFile;
@@ -37,8 +38,8 @@ pub fn unpack(path: &Path, to: &Path) -> Result<()> {
             let name = name.split_once('/').map_or("", |(_, inside)| inside);
             if entry.header().entry_type().is_file() && ResultFile::is_part_of_result(name) {
                 let target = to.join(name);
-                fs::create_dir_all(target.parent().unwrap_or(to))?;
-                io::copy(&mut entry, &mut File::create(target)?)?;
+                create_folder(target.parent().unwrap_or(to))?;
+                io::copy(&mut entry, &mut create_file(&target)?)?;
             }
         }
         // The checksum comes last.

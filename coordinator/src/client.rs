@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use fleetprof_results::layout::raw_folder;
+use fleetprof_results::layout::{create_file, create_folder, raw_folder};
 use fleetprof_results::manifest::State;
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::net::{Dialled, Identity, call, dial, open_call};
-use fleetprof_shared::problem::Problem;
+use fleetprof_shared::problem::{Kind, Problem};
 use fleetprof_shared::ticket::{Role, Ticket};
 use serde::de::DeserializeOwned;
 use tokio::io::AsyncWriteExt;
@@ -76,7 +76,10 @@ impl Client {
                 Some(path) => Self::open(path).await,
                 None => Self::connect(self.ticket.clone()).await,
             };
-            if attempt.is_ok() || Instant::now() > deadline {
+            let is_refusal = |problem: &Problem| problem.kind == Kind::Usage;
+            let is_final =
+                attempt.as_ref().err().is_none_or(|it| it.downcast_ref().is_some_and(is_refusal));
+            if is_final || Instant::now() > deadline {
                 return attempt.map(|client| *self = client);
             }
         }
@@ -116,11 +119,11 @@ impl Client {
                 open_call::<u64>(&self.dialled.connection, &request).await?;
             let mut file = tokio::io::BufWriter::with_capacity(
                 1 << 20,
-                tokio::fs::File::create(&staged).await?,
+                tokio::fs::File::from_std(create_file(&staged)?),
             );
             ensure!(tokio::io::copy(&mut incoming, &mut file).await? == length, "it was cut short");
             file.flush().await?;
-            tokio::fs::create_dir_all(target.parent().unwrap_or(result)).await?;
+            create_folder(target.parent().unwrap_or(result))?;
             Ok(tokio::fs::rename(&staged, &target).await?)
         };
         copy.await.with_context(|| {

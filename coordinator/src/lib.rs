@@ -6,6 +6,8 @@ pub mod cli;
 mod client;
 pub mod finalize;
 mod fleet;
+#[doc(hidden)]
+pub use fleet::hostlist;
 mod local;
 mod placement;
 pub mod raw_log;

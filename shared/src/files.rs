@@ -5,7 +5,12 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+
+use crate::problem::Problem;
+
+/// Of the state folders of a coordinator and an agent.
+const STATE_FORMAT: u32 = 1;
 
 pub fn create_private_folder(path: &Path) -> Result<()> {
     let created = DirBuilder::new().recursive(true).mode(0o700).create(path);
@@ -46,6 +51,32 @@ pub fn lock_folder(folder: &Path) -> Result<Option<File>> {
         Err(TryLockError::WouldBlock) => Ok(None),
         Err(TryLockError::Error(error)) => Err(error).with_context(cannot),
     }
+}
+
+/// Marks a state folder with its format, or refuses one that a newer fleetprof has marked.
+pub fn check_state_format(folder: &Path) -> Result<()> {
+    let path = folder.join("format");
+    let Some(text) = read_if_present(&path)? else {
+        // The mark can wait, and a full disk must not keep what is there from being served.
+        return write_private(&path, format!("{STATE_FORMAT}\n").as_bytes()).or(Ok(()));
+    };
+    let format: u32 = serde_json::from_slice(&text).map_err(|_| {
+        Problem::usage(format!("{} should hold the number of a format; restore it", path.display()))
+    })?;
+    ensure!(
+        format <= STATE_FORMAT,
+        Problem::usage(format!(
+            "{} is in format {format} and this fleetprof reads up to format {STATE_FORMAT}; upgrade it",
+            folder.display()
+        ))
+    );
+    Ok(())
+}
+
+/// Whether it may work once there is more room on the disk.
+pub fn is_out_of_space(error: &anyhow::Error) -> bool {
+    let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
+    causes.any(|it| matches!(it.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
 }
 
 /// fleetprof's folder under an XDG base folder, whose default is `in_home`.

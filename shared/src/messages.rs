@@ -11,17 +11,21 @@ use crate::batch::BatchKey;
 use crate::collection::{Collection, EventInfo};
 use crate::digest::Digest;
 use crate::names::{Labels, NodeName, RecordingId};
-use crate::plan::{Sampling, Target};
+use crate::plan::{Limits, Sampling, Target};
 use crate::steering::Steering;
-use crate::ticket::Secret;
+use crate::ticket::{Grant, Secret};
 use crate::time::{NodeTime, Span};
 
-/// Raised with any change to a message. It travels alone, ahead of the hello.
-pub const PROTOCOL: u32 = 6;
+/// Raised with any change to a message. It travels alone, ahead of the hello, and neither that nor
+/// the refusal that may answer it ever changes.
+pub const PROTOCOL: u32 = 7;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Hello {
     pub secret: Secret,
+    pub grant: Option<Grant>,
+    /// `USER@HOST`, for the audit log. Nothing proves it.
+    pub user: String,
     /// `None` from an operator.
     pub agent: Option<AgentHello>,
 }
@@ -68,6 +72,8 @@ pub enum AgentRequest {
     Examine(Collection),
     /// Copies from a `--keep-last` ring, which stays as it is. Answered with [`Pulled`].
     Peek(RecordingId, Peek),
+    /// Answered with a `Diagnosis`.
+    Diagnose,
 }
 
 /// From an agent, on a one-way stream: this recording is worth pulling now.
@@ -85,6 +91,18 @@ pub struct Assignment {
     pub keep_last: Option<Duration>,
     /// Above those of all stored batches, for an agent that cannot count its own starts.
     pub next_incarnation: u32,
+    pub limits: Limits,
+    /// The recording goes on, so an agent that was restarted may sample again.
+    pub may_resume: bool,
+    pub so_far: Totals,
+}
+
+/// What the coordinator has had from a node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Totals {
+    pub samples: u64,
+    pub lost_samples: u64,
+    pub bytes: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -109,6 +127,8 @@ pub struct Pull {
     pub acknowledged: Option<BatchKey>,
     /// How much of each of [`OUTPUT_STREAMS`] the coordinator has, if it wants them.
     pub output_offsets: Option<[u64; 2]>,
+    /// The coordinator has no room for batches, and asks only for the progress.
+    pub is_full: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -159,7 +179,7 @@ pub enum CommandState {
         killed: bool,
     },
     NeverRan,
-    /// It was launched by an agent that has since gone.
+    /// It was launched by an agent that has since gone, so how it ended is not known.
     Unknown,
     /// There is no command: the target was started by others.
     Attached,

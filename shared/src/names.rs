@@ -72,6 +72,13 @@ pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
+/// `USER@HOST`. Under `sudo` it is the user who ran that.
+pub fn user_at_host() -> String {
+    let named = ["SUDO_USER", "USER", "LOGNAME"].iter().find_map(|it| std::env::var(it).ok());
+    let user = named.unwrap_or_else(|| rustix::process::getuid().as_raw().to_string());
+    format!("{user}@{}", host_name())
+}
+
 /// The first few names, and how many more there are.
 pub fn abridged(names: &[impl AsRef<str>], most: usize) -> String {
     let shown = Vec::from_iter(names.iter().take(most).map(AsRef::as_ref)).join(", ");

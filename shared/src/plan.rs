@@ -24,6 +24,33 @@ pub struct Plan {
     pub grace: Duration,
     #[serde(default)]
     pub output: Output,
+    #[serde(default)]
+    pub limits: Limits,
+}
+
+/// For each node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Limits {
+    /// Of batches, as they are sent.
+    pub data_bytes: u64,
+    pub on_limit: OnLimit,
+    /// For the agent, in thousandths of one CPU.
+    pub cpu_budget: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnLimit {
+    #[default]
+    Thin,
+    Stop,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { data_bytes: 1_000_000_000, on_limit: OnLimit::default(), cpu_budget: None }
+    }
 }
 
 /// What becomes of the raw log.

@@ -90,6 +90,13 @@ instant! {
     NodeTime
 }
 
+impl NodeTime {
+    /// Within 36 years of a boot, which keeps arithmetic on a node's times from overflowing.
+    pub fn is_possible(self) -> bool {
+        self.0.unsigned_abs() < 1 << 60
+    }
+}
+
 instant! {
     /// Nanoseconds since the Unix epoch, on the coordinator's monotonic clock.
     FleetTime

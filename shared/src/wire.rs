@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 /// No message or batch section may be larger, so a hostile length cannot exhaust memory.
-pub const LIMIT: usize = 64 << 20;
+pub const LIMIT: usize = crate::limits::MESSAGE_BYTES;
 
 fn config() -> impl Config {
     standard().with_limit::<LIMIT>()
@@ -17,6 +17,11 @@ pub fn encode<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> anyhow::Result<T> {
     decode_borrowed(bytes)
+}
+
+/// How many items an encoded list says that it has.
+pub fn claimed_length(list: &[u8]) -> Option<u64> {
+    bincode::decode_from_slice(list, config()).ok().map(|(length, _)| length)
 }
 
 pub fn decode_borrowed<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> anyhow::Result<T> {

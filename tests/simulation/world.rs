@@ -85,6 +85,7 @@ impl World {
             schedule: None,
             id: "simulated".parse().unwrap(),
             plan: Plan {
+                limits: Default::default(),
                 collection: Default::default(),
                 target: Target::Launch { command: Vec::new(), folder: None },
                 sampling: Sampling { frequency_hz: 999, ..Sampling::default() },

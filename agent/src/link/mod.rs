@@ -18,11 +18,13 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, sleep};
 
 use crate::events::{Tracefs, Uprobes};
-use crate::session::{Session, Sessions, Settings};
+use crate::session::{Sessions, Settings, Tenure};
 use crate::{StopSignals, machine};
 
 /// How long a stopping agent stays for its last batches to be pulled. The rest keep in the spool.
 const HAND_OVER: Duration = Duration::from_secs(3);
+
+const TRIM_EVERY: Duration = Duration::from_secs(2);
 
 /// Runs an agent's networking, which has one thread.
 pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
@@ -74,6 +76,7 @@ impl Link {
     pub async fn run(mut self, embedded: bool) -> Result<()> {
         let mut signals = StopSignals::install()?;
         let sessions = self.sessions.clone();
+        tokio::spawn(keep_trimming(sessions.clone()));
         let stopped = async {
             // Ctrl-C reaches an embedded agent too, but it is for `record` to act on.
             if embedded {
@@ -159,9 +162,19 @@ async fn nudge(connection: Connection, id: RecordingId) -> Result<()> {
 /// goes with this process, so that the next agent can be armed for it afresh.
 async fn wind_up(sessions: &Sessions, patience: Duration) {
     let begun: Vec<_> = sessions.all().into_iter().filter(|session| session.has_begun()).collect();
-    begun.iter().for_each(|session| session.halt("its agent was stopped"));
-    let is_done_with = |it: &Arc<Session>| it.is_released() || it.has_only_its_command_left();
-    wait_until(patience, || begun.iter().all(is_done_with)).await;
+    let has_successor = matches!(sessions.settings.tenure, Tenure::Standing);
+    begun.iter().for_each(|session| session.stop_with_agent(has_successor));
+    wait_until(patience, || begun.iter().all(|session| session.is_handed_over())).await;
+}
+
+/// Commands go on writing whether or not there is a coordinator to take their output.
+async fn keep_trimming(sessions: Arc<Sessions>) {
+    loop {
+        sleep(TRIM_EVERY).await;
+        for session in sessions.all() {
+            let _ = tokio::task::spawn_blocking(move || session.spool.trim_output()).await;
+        }
+    }
 }
 
 async fn wait_until(patience: Duration, holds: impl Fn() -> bool) {

@@ -56,15 +56,18 @@ async fn respond(
                 .await
         }
         AgentRequest::Binary(id, digest) => {
-            match sessions.get(&id).and_then(|session| {
-                session.binary(digest).context("the agent no longer has it open")
-            }) {
+            let find =
+                move || sessions.get(&id)?.spool.binary(digest).context("it is no longer there");
+            match off_thread(find).await {
                 Ok(file) => send_file(out, file).await,
-                Err(error) => answer::<()>(out, Err(error.into())).await,
+                Err(problem) => answer::<()>(out, Err(problem)).await,
             }
         }
         AgentRequest::Examine(named) => {
             answer(out, off_thread(move || Ok(crate::examine(&named))).await).await
+        }
+        AgentRequest::Diagnose => {
+            answer(out, off_thread(move || Ok(sessions.settings.diagnosis())).await).await
         }
         AgentRequest::Release(id) => {
             let release = move || {

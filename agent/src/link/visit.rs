@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use fleetprof_shared::net::{DialError, Dialled};
+use fleetprof_shared::net::{DialError, Dialled, is_vacated};
 use fleetprof_shared::problem::Kind;
 use quinn::ConnectionError;
 use tokio::time::Instant;
 
-use super::{HAND_OVER, Link, rest, wait_until, wind_up};
+use super::{HAND_OVER, Link, keep_trimming, rest, wait_until, wind_up};
 use crate::StopSignals;
 use crate::session::Sessions;
 
@@ -34,6 +34,7 @@ impl Link {
     ) -> Result<()> {
         let (mut signals, sessions) = (StopSignals::install()?, self.sessions.clone());
         let mut dialled = self.introduce(may_rename).await?;
+        tokio::spawn(keep_trimming(sessions.clone()));
         let told_to_go = async {
             let in_slurm = std::env::var_os("SLURM_JOB_ID").is_some();
             let grace = if in_slurm { SLURM_GRACE / 2 } else { HAND_OVER };
@@ -82,6 +83,10 @@ impl Link {
             *dialled = loop {
                 if self.sessions.all().iter().any(|session| !session.is_drained()) {
                     needed_at = Instant::now();
+                }
+                // A `record` that was killed never comes back.
+                if is_vacated(dialled.connection.remote_address()).await {
+                    return;
                 }
                 match self.dial().await {
                     Ok(dialled) => break dialled,

@@ -4,6 +4,7 @@
 //! - `read` copies calls out of the memory that the collector shares, and trusts none of it.
 //! - `replay` applies them in step with the samples.
 
+mod hostile;
 mod library;
 mod read;
 mod replay;
@@ -16,6 +17,7 @@ use fleetprof_markers::{Caller, Name, State};
 use fleetprof_shared::batch::Pid;
 use fleetprof_shared::time::NodeTime;
 
+pub use hostile::read_hostile_arena;
 pub use library::{
     Invitation, LIBRARY_VARIABLE, Variables, install_library, is_invited, is_library,
 };

@@ -11,13 +11,16 @@ mod registers;
 mod ring_size;
 mod rings;
 mod sources;
+mod thinner;
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 pub use denied::{Privilege, explain, explain_machine_wide, is_denial};
 pub use group::{Channel, Duty, EventGroup, Layout, Member, Purpose, Subject, builder_for, dummy};
 pub use order::Sorter;
-pub use records::{Change, FileIdentity, Mapping, Marker, Record, StackSample, Turn};
+pub use records::{
+    Change, FileIdentity, Mapping, Marker, Parsed, Record, StackSample, Turn, parse,
+};
 pub use registers::{Register, Registers};
 pub use ring_size::Demand;
 pub use rings::Rings;

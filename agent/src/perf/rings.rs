@@ -15,9 +15,10 @@ use perf_event::Sampler;
 use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::records::{self, Parsed, Record};
+use super::records::{self, Change, Parsed, RECORD_SAMPLE, Record};
 use super::ring_size::{Demand, RingSize, allowance};
 use super::sources::Totals;
+use super::thinner::Thinner;
 use super::{Channel, Layout, descriptor, dummy, explain};
 
 const HEADER_BYTES: usize = 8;
@@ -34,6 +35,7 @@ struct Ring {
     cpu: u16,
     channel: Channel,
     lost_so_far: u64,
+    thinner: Thinner,
 }
 
 pub struct Rings {
@@ -119,21 +121,37 @@ impl Rings {
         }
     }
 
-    /// Empties every ring. Records come out ring by ring, not in order of time.
-    pub fn drain(&mut self, mut keep: impl FnMut(Record), account: &mut Account) -> Gaps {
+    /// Empties every ring. Records come out ring by ring, not in order of time. Of the samples, only
+    /// `one_in` so many is even parsed.
+    pub fn drain(
+        &mut self,
+        one_in: u32,
+        mut keep: impl FnMut(Record),
+        account: &mut Account,
+    ) -> Gaps {
         let (mut gaps, layouts) = (Gaps::default(), lock(&self.layouts));
         for ring in &mut self.rings {
-            let (mut lost, mut bytes) = (0, 0);
+            let (mut lost, mut spared, mut bytes) = (0, 0, 0);
+            let one_in = if ring.channel == Channel::Samples { one_in } else { 1 };
             // A ring that fills as fast as it is read must not starve the rest.
             while bytes < ring.bytes
                 && let Some(raw) = ring.sampler.next_record()
             {
+                bytes += HEADER_BYTES + raw.len();
+                if raw.ty() == RECORD_SAMPLE && !ring.thinner.keeps(one_in) {
+                    spared += 1;
+                    continue;
+                }
                 let body = raw.to_contiguous();
-                bytes += HEADER_BYTES + body.len();
                 match records::parse(raw.ty(), raw.misc(), &body, ring.cpu, |id| {
                     layouts.get(&id).copied()
                 }) {
-                    Some(Parsed::Record(record)) => keep(record),
+                    Some(Parsed::Record(mut record)) => {
+                        if let Change::Sampled(sample) = &mut record.change {
+                            sample.weight = sample.weight.saturating_mul(one_in.into());
+                        }
+                        keep(record)
+                    }
                     Some(Parsed::Lost(count)) => lost += count,
                     Some(Parsed::Throttled { at, begins }) => {
                         account.lose(Loss::Throttle, begins.into());
@@ -145,6 +163,7 @@ impl Rings {
                 }
             }
             ring.count_lost(lost, account);
+            account.lose(Loss::Spared, spared);
             let has_gap = lost > 0 || bytes + LONGEST_SIDEBAND > ring.bytes;
             gaps.sideband |= has_gap && ring.channel == Channel::Sideband;
             gaps.switches |= has_gap && ring.channel == Channel::Switches;
@@ -187,7 +206,14 @@ fn open_all(cpus: &[u16], size: RingSize) -> Result<Vec<Ring>, Refusal> {
             let watermark = if channel == Channel::Sideband { 1 } else { bytes / 4 };
             let event = owner.one_cpu(cpu.into()).wakeup_watermark(watermark).build();
             let sampler = event.map_err(Refusal::Open)?.sampled(bytes).map_err(Refusal::Map)?;
-            rings.push(Ring { sampler, bytes, cpu, channel, lost_so_far: 0 });
+            rings.push(Ring {
+                sampler,
+                bytes,
+                cpu,
+                channel,
+                lost_so_far: 0,
+                thinner: Thinner::default(),
+            });
         }
     }
     Ok(rings)

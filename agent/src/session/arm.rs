@@ -1,21 +1,22 @@
 //! Arming: everything that can fail is done here, before the start is fixed.
 
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use fleetprof_shared::batch::Tid;
+use fleetprof_shared::batch::{Pid, Tid};
 use fleetprof_shared::clock::{boot_id, node_now};
 use fleetprof_shared::collection::{Collector, absences};
 use fleetprof_shared::messages::{Armed, Assignment, CommandState};
-use fleetprof_shared::names::{NodeName, RecordingId};
+use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::plan::{Attach, Target};
 use fleetprof_shared::threads::lock;
-use rustix::process::Rlimit;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::counted::CountedTime;
+use super::cpu_budget::CpuBudget;
+use super::data_budget::DataBudget;
 use super::drain::{Drain, Instruments};
 use super::gearbox::Gearbox;
 use super::launcher::Launcher;
@@ -23,38 +24,18 @@ use super::pipeline::Pipeline;
 use super::ranks::Doorman;
 use super::readings::Readings;
 use super::rounds::queue;
-use super::{Session, command, watch};
+use super::{Session, Settings, Tenure, command, watch};
 use crate::activity::Activity;
 use crate::collect::{Binaries, Measures, Reach};
-use crate::job::Door;
-use crate::machine::{online_cpus, present_cpus};
+use crate::machine::{online_cpus, present_cpus, process_cpu};
 use crate::markers::{Invitation, Taps};
 use crate::perf::{Rings, Sources, Subject, explain};
 use crate::spool::{Begun, Spool};
 use crate::stacks::{Children, Origin, Scope};
 use crate::target::{Finder, Findings, HeldCommand, finder};
 
-/// What the agent's own options decide for every recording.
-pub struct Settings {
-    pub node: NodeName,
-    pub incarnation: u32,
-    pub allow_launch: bool,
-    pub tenure: Tenure,
-    pub share_terminal: bool,
-    pub siblings: usize,
-    pub file_limit: Rlimit,
-}
-
-/// How an agent came to be here.
-pub enum Tenure {
-    Standing,
-    /// Started by `record` on its own machine.
-    Embedded,
-    /// Started by `record` on another, where it leaves nothing outside this folder.
-    Posted(PathBuf),
-    /// Started by a rank of a job.
-    Job(Arc<Door>),
-}
+/// A start time from `/proc` comes out a little differently each time.
+const START_TIME_SLACK: Duration = Duration::from_millis(20);
 
 enum Prepared {
     /// One for each run.
@@ -64,12 +45,14 @@ enum Prepared {
 }
 
 impl Session {
+    /// `before` is the note of an earlier agent to carry on from.
     pub(super) fn arm(
         id: RecordingId,
         assignment: &Assignment,
         settings: &Settings,
         spool: Spool,
         nudges: UnboundedSender<RecordingId>,
+        before: Option<Begun>,
     ) -> Result<Arc<Self>> {
         let (collection, sampling) = (&assignment.collection, assignment.sampling);
         let reach = match assignment.target {
@@ -128,17 +111,20 @@ impl Session {
         let mut findings = Findings::default();
         let origin = target.open_events(&sources, reach, &mut findings, &mut armed)?;
         lock(&sources).backing.trials.clear();
-        spool.stage_begun(&Begun { armed: armed.clone(), command: CommandState::Running })?;
+        let launched = if let Origin::Launched(pid) = origin { Some(pid) } else { None };
+        let armed = note_arming(armed, launched, before.as_ref(), &spool)?;
+        let budget = DataBudget::new(assignment.limits, assignment.so_far.bytes + spool.bytes());
+        let incarnation =
+            settings.incarnation.max(assignment.next_incarnation).max(spool.next_incarnation());
         let keep_last = assignment.keep_last;
         let session = Arc::new(Self { keep_last, ..Self::new(id, armed, spool, nudges)? });
         session.state().progress.unmatched = session.armed.unmatched.clone();
+        session.state().launched = launched;
+        before.iter().for_each(|before| session.take_over(before, assignment));
         let to_wake = Arc::downgrade(&session);
         let wake = move || drop(to_wake.upgrade().inspect(|session| session.wake_drain()));
         let taps = (!sampling.no_markers).then(|| Taps::new(invitation, &findings.found, wake));
         session.take_findings(findings);
-        if let Origin::Launched(pid) = origin {
-            session.state().launched = Some(pid);
-        }
 
         let (rounds_in, rounds_out) = queue()?;
         let (go, wait_for_go) = mpsc::channel();
@@ -152,6 +138,12 @@ impl Session {
                 .has_wait_stacks
                 .then(|| Gearbox::new(sampling.frequency_hz, node_now())),
             taps: taps.transpose()?,
+            cpu_budget: CpuBudget::new(
+                [settings.cpu_budget, assignment.limits.cpu_budget],
+                cpus.len(),
+                node_now(),
+                process_cpu(),
+            ),
         };
         let is_job = assignment.target.is_job();
         let drain = Drain::new(
@@ -167,27 +159,39 @@ impl Session {
         let is_made_of_ranks = assignment.target.is_made_of_ranks();
         let scope = Scope { events, stacks: sampling.stacks, origin, children, is_made_of_ranks };
         let (waits, has_switches) = (measures.waits, measures.demand.has_switches);
-        let (incarnation, concurrency) = (
-            settings.incarnation.max(assignment.next_incarnation),
-            collection.has(Collector::Concurrency),
-        );
+        let concurrency = collection.has(Collector::Concurrency);
         let named = |name: &str| thread::Builder::new().name(name.to_owned());
         let (for_target, for_pipeline) = (session.clone(), session.clone());
         named("target").spawn(move || match target {
             Prepared::Held(held) => command::supervise(&for_target, held, &wait_for_go),
             Prepared::Sought(finder) => {
-                watch::keep_looking(&for_target, finder, &sources, &wait_for_go)
+                watch::keep_looking(&for_target, finder, &sources, &wait_for_go, before)
             }
             Prepared::Awaited(doorman) => doorman.run(&for_target, &sources, &wait_for_go),
         })?;
         named("pipeline").spawn(move || {
             let activity =
                 has_switches.then(|| Activity::new(waits, sampling.stack_bytes, concurrency));
-            Pipeline::new(for_pipeline, incarnation, scope, activity).run(rounds_out);
+            Pipeline::new(for_pipeline, incarnation, budget, scope, activity).run(rounds_out);
         })?;
         named("drain").spawn(move || drain.run())?;
         Ok(session)
     }
+}
+
+/// Returns what the coordinator is to be told, which a restart does not change.
+fn note_arming(
+    armed: Armed,
+    launched: Option<Pid>,
+    before: Option<&Begun>,
+    spool: &Spool,
+) -> Result<Armed> {
+    if let Some(before) = before {
+        return before.check_events(&armed).map(|()| before.armed.clone());
+    }
+    let armed_at = node_now() + START_TIME_SLACK;
+    let begun = Begun { armed, command: CommandState::Running, launched, armed_at };
+    spool.stage_begun(&begun).map(|()| begun.armed)
 }
 
 fn prepare(
@@ -205,8 +209,8 @@ fn prepare(
                 Launcher::new(id, assignment, settings, command, folder.as_ref(), invitation);
             // A command that cannot be run matters more than any event.
             let mut held = vec![launcher.hold(spool, 0)?];
-            let binaries =
-                Binaries::OfCommand { command: &launcher.command, folder: &launcher.folder };
+            let (command, user) = (&launcher.command, settings.launch_as.as_ref());
+            let binaries = Binaries::OfCommand { command, folder: &launcher.folder, user };
             let measures = Measures::plan(collection, *sampling, reach, &binaries)?;
             for run in 1..measures.runs {
                 held.push(launcher.hold(spool, run)?);
@@ -217,8 +221,11 @@ fn prepare(
             let Tenure::Job(door) = &settings.tenure else {
                 bail!("only an agent that `fleetprof exec` has started can take part in a job");
             };
-            let binaries =
-                Binaries::OfCommand { command: &door.first_command, folder: ".".as_ref() };
+            let binaries = Binaries::OfCommand {
+                command: &door.first_command,
+                folder: ".".as_ref(),
+                user: None,
+            };
             let measures = Measures::plan(collection, *sampling, reach, &binaries)?;
             let variables = invitation.map(Invitation::variables);
             let doorman = Doorman::new(door.clone(), variables, !sampling.no_follow_children);

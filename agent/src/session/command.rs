@@ -43,7 +43,7 @@ fn run(session: &Session, runs: Vec<HeldCommand>) -> CommandState {
     let command =
         status.map_or(CommandState::Unknown, |status| CommandState::Exited { status, at, killed });
     // Only a restarted agent reads this, and without it says that the status is unknown.
-    let begun = Begun { armed: session.armed.clone(), command };
+    let begun = Begun { armed: session.armed.clone(), command, ..Begun::default() };
     let _ = session.spool.stage_begun(&begun).and_then(|()| session.spool.commit_begun());
     command
 }

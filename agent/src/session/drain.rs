@@ -15,11 +15,12 @@ use fleetprof_shared::timeline::Gate;
 use super::Session;
 use super::counted::CountedTime;
 use super::coverage::Coverage;
+use super::cpu_budget::CpuBudget;
 use super::edges::Edges;
 use super::gearbox::{self, Gearbox};
 use super::readings::Readings;
 use super::rounds::{QUEUE_BYTES, Round, RoundSender};
-use crate::machine::CpuMeter;
+use crate::machine::{CpuMeter, process_cpu};
 use crate::markers::{Harvest, Taps};
 use crate::perf::{Change, Marker, Record, Rings, Setting, Sources, Turn};
 
@@ -40,6 +41,7 @@ pub struct Instruments {
     pub readings: Readings,
     pub gearbox: Option<Gearbox>,
     pub taps: Option<Taps>,
+    pub cpu_budget: CpuBudget,
 }
 
 pub struct Drain {
@@ -246,14 +248,15 @@ impl Drain {
         account
             .counted_cpu
             .extend(self.instruments.counted.iter_mut().flat_map(|time| time.readings.drain(..)));
-        let found = {
+        account.warnings.extend(self.instruments.cpu_budget.observe(until, process_cpu));
+        let (found, one_in) = {
             let mut state = self.session.state();
             account.warnings.append(&mut state.warnings);
             self.markers.append(&mut state.markers);
-            std::mem::take(&mut state.found)
+            (std::mem::take(&mut state.found), state.one_in.max(self.instruments.cpu_budget.one_in))
         };
 
-        let mut round = Round { found, account, ..Round::default() };
+        let mut round = Round { found, account, one_in, ..Round::default() };
         round.readings.append(&mut self.instruments.readings.taken);
         self.empty_rings(&mut round);
         self.empty_arenas(&mut round, is_last);
@@ -289,7 +292,7 @@ impl Drain {
 
     fn empty_rings(
         &mut self,
-        Round { records, account, bytes, gap_end, throttled, .. }: &mut Round,
+        Round { records, account, bytes, gap_end, throttled, one_in, .. }: &mut Round,
     ) {
         let (until, room) = (account.until, self.rounds.room());
         let (mut samples_dropped, mut switches_dropped, mut switches) = (0, 0, 0);
@@ -311,14 +314,16 @@ impl Drain {
             *bytes += size_of::<Record>();
             records.push(record);
         };
-        let gaps = self.rings.drain(keep, account);
+        let gaps = self.rings.drain(*one_in, keep, account);
         account.lose(Loss::Queue, samples_dropped);
         account.lose(Loss::Switch, switches_dropped);
         throttled.extend(gaps.throttled);
 
         let now = node_now();
         *gap_end = gaps.sideband.then_some(now);
-        self.instruments.gearbox.iter_mut().for_each(|gearbox| gearbox.observe(switches, now));
+        // The stacks of waits are unwound too, so they share in the saving.
+        let weighted = switches * u64::from(self.instruments.cpu_budget.one_in);
+        self.instruments.gearbox.iter_mut().for_each(|gearbox| gearbox.observe(weighted, now));
         self.lacks_switches |= gaps.switches || gaps.sideband || switches_dropped > 0;
         // Each such marker has every thread looked up in `/proc`.
         if self.lacks_switches && now.since(self.doubted_at) >= ROUND {

@@ -11,7 +11,7 @@ use fleetprof_shared::plan::OsText;
 use super::{Settings, Tenure};
 use crate::markers::Invitation;
 use crate::spool::Spool;
-use crate::target::{HeldCommand, Launch};
+use crate::target::{HeldCommand, Launch, LaunchUser};
 
 pub struct Launcher<'a> {
     pub command: Vec<OsString>,
@@ -33,6 +33,8 @@ impl<'a> Launcher<'a> {
         invitation: Option<&Invitation>,
     ) -> Self {
         let folder = folder.map(Path::new).filter(|folder| folder.is_dir());
+        let of_user = settings.launch_as.as_ref().map(|user| user.folder(folder));
+        let folder = of_user.as_deref().or(folder);
         let mut variables = vec![
             ("FLEETPROF_NODE".into(), settings.node.as_str().into()),
             ("FLEETPROF_NODE_INDEX".into(), assignment.node_index.to_string().into()),
@@ -60,8 +62,10 @@ impl<'a> Launcher<'a> {
         let is_standing = matches!(self.settings.tenure, Tenure::Standing);
         let is_private = |name: &OsString| is_standing && name == "FLEETPROF_TICKET";
         let is_ours = |name: &OsString| ours.iter().any(|(ours, _)| ours == name);
-        let inherited: Vec<_> =
-            std::env::vars_os().filter(|(name, _)| !is_private(name) && !is_ours(name)).collect();
+        let user = self.settings.launch_as.clone();
+        let mut inherited =
+            user.as_ref().map_or_else(|| std::env::vars_os().collect(), LaunchUser::environment);
+        inherited.retain(|(name, _)| !is_private(name) && !is_ours(name));
         Launch {
             command: self.command.clone(),
             folder: self.folder.clone(),
@@ -70,6 +74,7 @@ impl<'a> Launcher<'a> {
                 .then(|| spool.command_streams())
                 .transpose()?,
             file_limit: self.settings.file_limit,
+            user,
         }
         .fork()
     }

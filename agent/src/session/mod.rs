@@ -11,6 +11,8 @@ mod arm;
 mod command;
 mod counted;
 mod coverage;
+mod cpu_budget;
+mod data_budget;
 mod drain;
 mod edges;
 mod gearbox;
@@ -19,11 +21,12 @@ mod pipeline;
 mod ranks;
 mod readings;
 mod registry;
+mod restart;
 mod retention;
 mod rounds;
+mod settings;
 mod watch;
 
-use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
@@ -31,27 +34,26 @@ use std::time::Duration;
 use anyhow::Result;
 use fleetprof_shared::batch::Pid;
 use fleetprof_shared::clock::node_now;
-use fleetprof_shared::digest::Digest;
 use fleetprof_shared::messages::{Armed, CommandState, ProcessInfo, Progress, Pull, Pulled};
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::steering::Steering;
 use fleetprof_shared::threads::lock;
-use fleetprof_shared::time::NodeTime;
-use rustc_hash::FxHashMap;
+use fleetprof_shared::time::{NodeTime, Span, clip};
+use fleetprof_shared::timeline::Gate;
 use rustix::event::{EventfdFlags, eventfd};
 use tokio::sync::mpsc::UnboundedSender;
 
-pub use arm::{Settings, Tenure};
 pub use registry::Sessions;
+pub use settings::{Settings, Tenure};
 
 use crate::perf::{Marker, Record};
-use crate::spool::Spool;
+use crate::spool::{Begun, Spool};
 use crate::target::{Family, Findings};
 
 pub struct Session {
     id: RecordingId,
     pub armed: Armed,
-    spool: Spool,
+    pub spool: Spool,
     keep_last: Option<Duration>,
     /// Held only for moments, never across I/O.
     state: Mutex<State>,
@@ -70,7 +72,12 @@ struct State {
     released: bool,
     progress: Progress,
     processes: Vec<ProcessInfo>,
-    binaries: FxHashMap<Digest, Arc<File>>,
+    /// The agent is stopping, and the next one is to carry on.
+    is_suspended: bool,
+    /// What the last agent left, until this one has tried to carry on from it.
+    interrupted: Option<Begun>,
+    /// How far to thin for the sake of the data limit.
+    one_in: u32,
     /// The processes that were still running when sampling ended.
     survivors: Option<Family>,
     killed: bool,
@@ -105,26 +112,6 @@ impl Session {
             wake,
             nudges,
         })
-    }
-
-    /// What an earlier run of the agent left: batches to pull, but nothing running.
-    fn recover(
-        id: RecordingId,
-        spool: Spool,
-        nudges: UnboundedSender<RecordingId>,
-    ) -> Result<Option<Self>> {
-        let Some(begun) = spool.load_begun()? else {
-            spool.delete();
-            return Ok(None);
-        };
-        let session = Self::new(id, begun.armed, spool, nudges)?;
-        session.state().progress = Progress {
-            command: if begun.command.is_over() { begun.command } else { CommandState::Unknown },
-            drained: true,
-            trouble: Some("its agent was restarted".into()),
-            ..Progress::default()
-        };
-        Ok(Some(session))
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -172,6 +159,14 @@ impl Session {
         state.halted || state.steering.as_ref().is_some_and(is_over)
     }
 
+    /// What the timeline still has, if it has an end.
+    fn sampling_left(&self) -> Option<Duration> {
+        let steering = self.state().steering.clone()?;
+        let rest = Span::new(steering.knot.to_fleet(node_now()), steering.timeline.end()?);
+        let spans = [Gate::On, Gate::Standby].map(|gate| steering.timeline.spans(gate));
+        Some(spans.iter().flat_map(|it| clip(it, rest)).map(|it| it.end.since(it.start)).sum())
+    }
+
     fn wake_drain(&self) {
         // The only failure is a full counter, which wakes it just as well.
         let _ = rustix::io::write(&self.wake, &1u64.to_ne_bytes());
@@ -181,9 +176,14 @@ impl Session {
     pub fn pull(&self, pull: Pull) -> Pulled {
         let mut pulled = Pulled { progress: self.state().progress.clone(), ..Pulled::default() };
         let served = match self.keep_last.is_none() || pulled.progress.drained {
+            true if pull.is_full => {
+                pulled.more_batches = !self.spool.is_empty();
+                Ok(())
+            }
             true => self.spool.serve_batches(pull.acknowledged, &mut pulled),
             false => Ok(()),
         };
+        self.hide_suspension(&mut pulled);
         if let Err(error) = served.and_then(|()| self.spool.serve_output(pull, &mut pulled)) {
             pulled.progress.drained = false;
             pulled.progress.trouble = Some(format!("its spool could not be read: {error:#}"));
@@ -199,24 +199,17 @@ impl Session {
         self.state().processes.clone()
     }
 
-    /// Only files that this recording's batches name can be had.
-    pub fn binary(&self, digest: Digest) -> Option<Arc<File>> {
-        self.state().binaries.get(&digest).cloned()
-    }
-
     pub fn is_drained(&self) -> bool {
         self.state().progress.drained
     }
 
-    /// Only this shows that the coordinator has the last pull, which no later one acknowledges.
-    pub fn is_released(&self) -> bool {
-        self.state().released
-    }
-
-    /// It will not be released while that runs.
-    pub fn has_only_its_command_left(&self) -> bool {
-        let Progress { drained, command, .. } = self.state().progress;
-        drained && !command.is_over() && self.spool.is_empty()
+    /// Whether a stopping agent has no more to hand over. Only a release shows that the coordinator
+    /// has the last pull, but none comes for a suspended recording, or while the command runs.
+    pub fn is_handed_over(&self) -> bool {
+        let state = self.state();
+        let Progress { drained, command, .. } = state.progress;
+        let stays = state.is_suspended || !command.is_over();
+        state.released || (drained && stays && self.spool.is_empty())
     }
 
     fn report_trouble(&self, trouble: String) {

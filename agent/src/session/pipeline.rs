@@ -4,16 +4,18 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fleetprof_shared::batch::{Account, BatchKey, Loss, Reading, SEGMENT_BATCHES, SEGMENT_ENTRIES};
+use fleetprof_shared::batch::{Account, Batch, Reading, SEGMENT_BATCHES, SEGMENT_ENTRIES};
 use fleetprof_shared::clock::node_now;
 use fleetprof_shared::time::{NodeTime, Span, push_merged};
 
 use super::Session;
+use super::data_budget::{DataBudget, Spent};
 use super::retention::Retention;
 use super::rounds::{Round, RoundReceiver};
 use crate::activity::Activity;
 use crate::machine::CpuMeter;
-use crate::perf::Sorter;
+use crate::perf::{Change, Sorter};
+use crate::spool::{Sealer, Unsealed};
 use crate::stacks::{Scope, StackBuilder};
 use crate::target::Family;
 
@@ -35,11 +37,15 @@ pub struct Pipeline {
     readings: Vec<Reading>,
     throttled: Vec<Span<NodeTime>>,
     standby: Vec<Span<NodeTime>>,
-    /// ITT calls in batches that the spool could not take.
-    lost_calls: u64,
     warnings_given: BTreeSet<String>,
     account: Account,
-    key: BatchKey,
+    sealer: Sealer,
+    /// `None` under `--keep-last`, where the limit is the size of the ring.
+    budget: Option<DataBudget>,
+    is_full: bool,
+    /// The samples taken since the last batch, and how far they were thinned.
+    points: usize,
+    one_in: u32,
     retention: Option<Retention>,
     sealed_at: NodeTime,
     listed_at: NodeTime,
@@ -50,22 +56,26 @@ impl Pipeline {
     pub fn new(
         session: Arc<Session>,
         incarnation: u32,
+        budget: DataBudget,
         scope: Scope,
         activity: Option<Activity>,
     ) -> Self {
         Self {
-            retention: session.keep_last.map(Retention::new),
+            retention: session.keep_last.map(|keep| Retention::new(keep, &session)),
+            budget: session.keep_last.is_none().then_some(budget),
+            is_full: false,
+            points: 0,
+            one_in: 1,
             session,
             activity,
             readings: Vec::new(),
             throttled: Vec::new(),
             standby: Vec::new(),
-            lost_calls: 0,
             warnings_given: BTreeSet::new(),
             sorter: Sorter::default(),
             stacks: StackBuilder::new(scope),
             account: Account::default(),
-            key: BatchKey { incarnation, ..BatchKey::default() },
+            sealer: Sealer::new(incarnation),
             sealed_at: node_now(),
             listed_at: NodeTime::default(),
             cpu: CpuMeter::default(),
@@ -75,11 +85,8 @@ impl Pipeline {
     pub fn run(mut self, rounds: RoundReceiver) {
         for round in rounds {
             self.take(round);
-            let (until, seal_by) = (self.account.until, self.session.state().seal_by);
-            if until.since(self.sealed_at) >= SEAL_AFTER
-                || self.stacks.waiting_samples() >= SEAL_AT_SAMPLES
-                || (self.sealed_at < seal_by && seal_by <= until)
-            {
+            let until = self.account.until;
+            if self.is_due(until) {
                 self.seal(None);
                 self.session.state().sealed_until = until;
                 self.turn_ring();
@@ -89,6 +96,7 @@ impl Pipeline {
         self.stacks.finish();
         let vacated_at = self.session.state().vacated_at;
         self.seal(vacated_at);
+        self.sealer.close(&self.session.spool);
 
         let Some(launched) = self.session.state().launched else { return };
         // The command may be yet to exec, or be a setuid program that the kernel stopped following.
@@ -99,10 +107,22 @@ impl Pipeline {
         self.session.end_survivors_if_asked();
     }
 
+    fn is_due(&self, until: NodeTime) -> bool {
+        let (seal_by, waiting) = (self.session.state().seal_by, self.stacks.waiting_samples());
+        let gap = self.budget.as_ref().map_or(SEAL_AFTER, |budget| budget.gap.max(SEAL_AFTER));
+        until.since(self.sealed_at) >= gap
+            || waiting >= SEAL_AT_SAMPLES
+            || self.stacks.dictionary_entries() > SEGMENT_ENTRIES
+            || self.budget.as_ref().is_some_and(|budget| budget.is_pressed_by(waiting))
+            || (self.sealed_at < seal_by && seal_by <= until)
+    }
+
     fn take(&mut self, round: Round) {
         let Round { records, found, readings, throttled, catches, gap_end, account, .. } = round;
         self.stacks.programs.add(round.news);
         round.standby.into_iter().for_each(|span| push_merged(&mut self.standby, span));
+        self.points += records.iter().filter(|it| matches!(it.change, Change::Sampled(_))).count();
+        self.one_in = round.one_in;
         self.sorter.add(records);
         self.stacks.begin_round(self.sorter.upcoming(), catches, gap_end);
         found.iter().for_each(|pid| self.stacks.adopt(*pid));
@@ -138,7 +158,8 @@ impl Pipeline {
 
     fn turn_ring(&mut self) {
         let Some(retention) = &mut self.retention else { return };
-        if retention.turn(&self.session, self.key, self.sealed_at) && self.key.sequence > 0 {
+        let key = self.sealer.next_key();
+        if retention.turn(&self.session, key, self.sealed_at) && key.sequence > 0 {
             self.start_segment();
             self.warnings_given.clear();
             self.stacks.programs.allow_more_rows();
@@ -147,7 +168,7 @@ impl Pipeline {
 
     fn start_segment(&mut self) {
         self.stacks.start_segment();
-        self.key = BatchKey { segment: self.key.segment + 1, sequence: 0, ..self.key };
+        self.sealer.start_segment();
     }
 
     fn seal(&mut self, vacated_at: Option<NodeTime>) {
@@ -160,9 +181,9 @@ impl Pipeline {
         batch.vacated_at = vacated_at;
         batch.readings = std::mem::take(&mut self.readings);
         batch.throttled = std::mem::take(&mut self.throttled);
-        let gating = &mut batch.markers.gating;
-        gating.standby = std::mem::take(&mut self.standby);
-        gating.lost_calls = gating.lost_calls.saturating_add(std::mem::take(&mut self.lost_calls));
+        batch.markers.gating.standby = std::mem::take(&mut self.standby);
+        // With a batch that has the thinned samples, and so not after the last.
+        self.account.warnings.extend(self.budget.as_ref().and_then(DataBudget::warning));
         let given = &mut self.warnings_given;
         self.account
             .warnings
@@ -181,39 +202,56 @@ impl Pipeline {
             return;
         }
         self.account.agent_cpu_ns += self.cpu.since_last_ns();
-        batch.account = self.account.clone();
-        self.session.state().binaries.extend(self.stacks.take_named_files());
+        let next = Account { until: self.account.until, ..Account::default() };
+        batch.account = std::mem::replace(&mut self.account, next);
+        if !self.is_full {
+            self.store(batch);
+        }
+    }
 
-        let (spool, until) = (&self.session.spool, self.account.until);
-        let stored = batch.encode().and_then(|bytes| spool.store(self.key, &bytes, until));
-        let samples = batch.samples.len() as u64;
-        match &stored {
-            Ok(()) => {
-                self.account = Account { until: self.account.until, ..Account::default() };
-                let progress = &mut self.session.state().progress;
-                progress.samples += samples;
-                progress.unmatched.take_if(|_| samples > 0);
-            }
-            Err(error) => {
-                // The span becomes a gap, and the losses wait for a batch that fits.
+    fn store(&mut self, batch: Batch) {
+        let (spool, samples) = (&self.session.spool, batch.samples.len());
+        spool.offer(self.sealer.next_key(), &batch.modules, self.stacks.take_named_files());
+        let length = |spans: &[Span<NodeTime>]| spans.iter().map(|it| it.end.since(it.start)).sum();
+        let spent = Spent {
+            bytes: 0,
+            rows: samples + batch.markers.regions.len(),
+            points: std::mem::take(&mut self.points),
+            sampled_for: Duration::max(
+                length(&batch.account.covered),
+                length(&batch.markers.gating.standby),
+            ),
+            one_in: self.one_in,
+        };
+        let room = self.budget.as_ref().map_or(u64::MAX, DataBudget::room);
+        match self.sealer.seal(spool, batch, room) {
+            Ok(bytes) => self.note_stored(samples, Spent { bytes, ..spent }),
+            Err(Unsealed::Lost(error)) => {
                 self.session.report_trouble(format!("{error:#}"));
-                self.retention.iter_mut().for_each(|ring| ring.troubled_at = Some(until));
-                self.account.warnings.iter().for_each(|text| _ = self.warnings_given.remove(text));
-                self.account.covered.clear();
-                self.account.counted_cpu.clear();
-                self.account.lose(Loss::Spool, samples);
-                let gating = &batch.markers.gating;
-                self.lost_calls = gating.lost_calls.saturating_add(gating.calls);
-                self.session.state().progress.lost_samples += samples;
+                self.retention.iter_mut().for_each(|ring| ring.troubled_at = Some(self.sealed_at));
+                self.session.state().progress.lost_samples += samples as u64;
+                self.stacks.start_segment();
+            }
+            Err(Unsealed::TooLarge) => {
+                self.is_full = true;
+                self.budget.iter().for_each(|budget| self.session.halt(&budget.reason_to_stop()));
             }
         }
-        self.key.sequence += 1;
-        if stored.is_err()
-            || self.key.sequence == SEGMENT_BATCHES
+    }
+
+    fn note_stored(&mut self, samples: usize, spent: Spent) {
+        if let Some(budget) = &mut self.budget {
+            budget.spend(spent, self.session.sampling_left());
+            self.session.state().one_in = budget.one_in;
+        }
+        if self.sealer.next_key().sequence == SEGMENT_BATCHES
             || self.stacks.dictionary_entries() > SEGMENT_ENTRIES
         {
             self.start_segment();
         }
+        let progress = &mut self.session.state().progress;
+        progress.samples += samples as u64;
+        progress.unmatched.take_if(|_| samples > 0);
     }
 }
 

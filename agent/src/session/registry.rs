@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, ensure};
 use fleetprof_shared::files::create_private_folder;
+use fleetprof_shared::limits::RECORDINGS;
 use fleetprof_shared::messages::{Armed, Assignment};
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::problem::Problem;
@@ -16,11 +17,11 @@ use tokio::sync::SetOnce;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::{Session, Settings, Tenure};
-use crate::spool::Spool;
+use crate::spool::{Begun, Spool};
 
 pub struct Sessions {
     folder: PathBuf,
-    settings: Settings,
+    pub settings: Settings,
     held: Mutex<BTreeMap<RecordingId, Arc<Session>>>,
     /// Lets one request at a time add or remove a session, without blocking those that only look.
     changing: Mutex<()>,
@@ -41,8 +42,11 @@ impl Sessions {
         for entry in fs::read_dir(&folder)? {
             let entry = entry?;
             if let Some(Ok(id)) = entry.file_name().to_str().map(str::parse::<RecordingId>)
-                && let Some(session) =
-                    Session::recover(id.clone(), Spool::open(entry.path())?, nudges.clone())?
+                && let Some(session) = Session::recover(
+                    id.clone(),
+                    Spool::open(entry.path(), settings.spool_bytes)?,
+                    nudges.clone(),
+                )?
             {
                 held.insert(id, Arc::new(session));
             }
@@ -59,20 +63,56 @@ impl Sessions {
     fn arm_once(&self, id: RecordingId, assignment: &Assignment) -> Result<Armed> {
         let _changing = lock(&self.changing);
         if let Ok(session) = self.get(&id) {
+            let interrupted = session.state().interrupted.take().filter(|_| assignment.may_resume);
+            if let Some(Err(error)) = interrupted.map(|note| self.resume(&id, assignment, note)) {
+                tracing::info!(recording = %id, "not sampled again, because {error:#}");
+            }
             return Ok(session.armed.clone());
         }
+        ensure!(
+            lock(&self.held).len() < RECORDINGS,
+            "its agent has {RECORDINGS} recordings, which is the limit; stop some of them"
+        );
         ensure!(assignment.may_begin, "its agent no longer has this recording");
         ensure!(
             self.settings.allow_launch || !assignment.target.is_launch(),
             Problem::usage("its agent does not run commands; restart it with --allow-launch")
         );
-        let folder = self.folder.join(id.as_str());
-        let spool = Spool::open(folder.clone())?;
-        let session =
-            Session::arm(id.clone(), assignment, &self.settings, spool, self.nudges.clone())
-                .inspect_err(|_| drop(fs::remove_dir_all(&folder)))?;
-        tracing::info!(recording = %id, "armed");
-        lock(&self.held).insert(id, session.clone());
+        let armed = self.start(&id, assignment, None);
+        let armed =
+            armed.inspect_err(|_| drop(fs::remove_dir_all(self.folder.join(id.as_str()))))?;
+        // Arguments may hold secrets, and the coordinator's audit log has them.
+        let target = assignment.target.words().into_iter().next().unwrap_or_default();
+        tracing::info!(recording = %id, "armed for {target:?}");
+        Ok(armed)
+    }
+
+    fn resume(&self, id: &RecordingId, assignment: &Assignment, before: Begun) -> Result<()> {
+        let assignment =
+            Assignment { target: before.remaining_target(assignment)?, ..assignment.clone() };
+        self.start(id, &assignment, Some(before))?;
+        tracing::info!(recording = %id, "sampling again");
+        Ok(())
+    }
+
+    fn start(
+        &self,
+        id: &RecordingId,
+        assignment: &Assignment,
+        before: Option<Begun>,
+    ) -> Result<Armed> {
+        let ring_bytes = assignment.keep_last.map_or(u64::MAX, |_| assignment.limits.data_bytes);
+        let spool =
+            Spool::open(self.folder.join(id.as_str()), self.settings.spool_bytes.min(ring_bytes))?;
+        let session = Session::arm(
+            id.clone(),
+            assignment,
+            &self.settings,
+            spool,
+            self.nudges.clone(),
+            before,
+        )?;
+        lock(&self.held).insert(id.clone(), session.clone());
         Ok(session.armed.clone())
     }
 

@@ -20,7 +20,8 @@ const SLACK: Duration = Duration::from_secs(5);
 /// A stalled pipeline costs a snapshot its last moments, and no more.
 const SEAL_PATIENCE: Duration = Duration::from_secs(10);
 
-const TOO_SHORT: &str = "its ring is full, so it holds less than --keep-last; lower --frequency";
+const TOO_SHORT: &str =
+    "its ring is full, so it holds less than --keep-last; lower --frequency or raise --data-limit";
 
 pub struct Retention {
     keep: Duration,
@@ -30,8 +31,9 @@ pub struct Retention {
 }
 
 impl Retention {
-    pub fn new(keep: Duration) -> Self {
-        Self { keep, segment_began: node_now(), troubled_at: None }
+    pub fn new(keep: Duration, session: &Session) -> Self {
+        let troubled_at = session.state().progress.trouble.is_some().then(node_now);
+        Self { keep, segment_began: node_now(), troubled_at }
     }
 
     /// Call at each seal. Returns whether to start a new segment.

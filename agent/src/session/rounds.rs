@@ -32,6 +32,8 @@ pub struct Round {
     pub gap_end: Option<NodeTime>,
     pub account: Account,
     pub bytes: usize,
+    /// How far its samples were thinned.
+    pub one_in: u32,
 }
 
 pub struct RoundSender(mpsc::Sender<Round>, Arc<AtomicUsize>);
@@ -81,6 +83,7 @@ impl Iterator for RoundReceiver {
             all.gap_end = next.gap_end.or(all.gap_end);
             all.account.absorb(next.account);
             all.bytes += next.bytes;
+            all.one_in = next.one_in;
         }
         self.1.fetch_sub(all.bytes, Ordering::Relaxed);
         Some(all)

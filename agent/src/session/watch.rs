@@ -4,24 +4,33 @@ use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
+use fleetprof_shared::batch::Pid;
+use fleetprof_shared::clock::node_now;
 use fleetprof_shared::messages::CommandState;
+use fleetprof_shared::threads::lock;
+use fleetprof_shared::time::NodeTime;
 
 use super::Session;
 use crate::perf::Sources;
+use crate::proc::is_alive_since;
+use crate::spool::Begun;
 use crate::target::{Finder, Findings};
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 
-/// `go` has a message at the start, and is dropped when sampling ends.
+/// `go` has a message at the start, and is dropped when sampling ends. `before` is the note of an
+/// earlier agent that this one carries on from.
 pub fn keep_looking(
     session: &Session,
     mut finder: Box<dyn Finder>,
     sources: &Mutex<Sources>,
     go: &Receiver<()>,
+    before: Option<Begun>,
 ) {
-    let mut has_begun = false;
+    let mut has_begun = before.is_some();
     loop {
         match go.recv_timeout(LOOK_EVERY) {
+            Ok(()) if has_begun => {}
             Ok(()) => {
                 // Without the note, a restarted agent only drops the batches that were waiting.
                 let _ = session.spool.commit_begun();
@@ -40,7 +49,23 @@ pub fn keep_looking(
             break;
         }
     }
-    session.state().progress.command =
-        if has_begun { CommandState::Detached } else { CommandState::NeverRan };
+    let outcome = match before.and_then(|before| Some((before.launched?, before.armed_at))) {
+        Some((pid, since)) => outlast(session, pid, since),
+        None if has_begun => CommandState::Detached,
+        None => CommandState::NeverRan,
+    };
+    let _ending = lock(&session.ending);
+    session.state().progress.command = outcome;
     session.nudge();
+}
+
+/// The command of an earlier agent is not our child, so its status goes to another.
+fn outlast(session: &Session, pid: Pid, since: NodeTime) -> CommandState {
+    while is_alive_since(pid, since) && !session.state().released {
+        std::thread::sleep(LOOK_EVERY);
+    }
+    match session.state().killed {
+        true => CommandState::Exited { status: 128 + libc::SIGTERM, at: node_now(), killed: true },
+        false => CommandState::Unknown,
+    }
 }

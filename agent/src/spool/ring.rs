@@ -8,13 +8,10 @@ use fleetprof_shared::messages::{Peek, Pulled};
 use fleetprof_shared::threads::lock;
 use fleetprof_shared::time::NodeTime;
 
-use super::{CAPACITY, Spool};
+use super::Spool;
 
 /// How long a snapshot may take between one request and the next.
 const PIN_LENGTH: Duration = Duration::from_secs(30);
-
-/// Leaves room for the batches that come before the next look.
-const HIGH_WATER: u64 = CAPACITY / 8 * 7;
 
 /// Keeps what a snapshot is still copying.
 pub struct Pin {
@@ -25,15 +22,16 @@ pub struct Pin {
 impl Spool {
     /// Drops the segments before `current` that ended before `horizon`, and more if space is short.
     /// Returns whether it was.
-    pub fn evict(&self, horizon: NodeTime, current: BatchKey, now: NodeTime) -> bool {
+    pub(crate) fn evict(&self, horizon: NodeTime, current: BatchKey, now: NodeTime) -> bool {
         let mut pins = lock(&self.pins);
         pins.retain(|pin| pin.expires > now);
         let horizon = pins.iter().map(|pin| pin.from).fold(horizon, NodeTime::min);
         let held = Vec::from_iter(lock(&self.held).iter().map(|(key, it)| (*key, it.until)));
-        let mut was_short = false;
-        for segment in held.chunk_by(|a, b| a.0.segment == b.0.segment) {
+        // Leaves room for the batches that come before the next look.
+        let (high_water, mut was_short) = (self.capacity / 8 * 7, false);
+        for segment in held.chunk_by(|a, b| a.0.segment_start() == b.0.segment_start()) {
             let (last, until) = segment[segment.len() - 1];
-            if last.segment == current.segment || (until >= horizon && self.bytes() < HIGH_WATER) {
+            if last >= current.segment_start() || (until >= horizon && self.bytes() < high_water) {
                 break;
             }
             was_short |= until >= horizon;
@@ -43,17 +41,17 @@ impl Spool {
         was_short
     }
 
-    pub fn pin(&self, from: NodeTime, now: NodeTime) {
+    pub(crate) fn pin(&self, from: NodeTime, now: NodeTime) {
         lock(&self.pins).push(Pin { from, expires: now + PIN_LENGTH });
     }
 
     /// The batches that have any of the span, from the start of the first one's segment.
-    pub fn peek(&self, Peek { span, after }: Peek, pulled: &mut Pulled) -> Result<()> {
+    pub(crate) fn peek(&self, Peek { span, after }: Peek, pulled: &mut Pulled) -> Result<()> {
         let held = Vec::from_iter(lock(&self.held).iter().map(|(key, it)| (*key, it.until)));
         let reaching = |time| held.partition_point(|(_, until)| *until < time);
         let Some((first, _)) = held.get(reaching(span.start)) else { return Ok(()) };
         let keys = held.iter().take(reaching(span.end) + 1).map(|(key, _)| *key);
-        let keys = keys.filter(|key| key.segment >= first.segment && Some(*key) > after);
+        let keys = keys.filter(|key| *key >= first.segment_start() && Some(*key) > after);
         self.read_into(&Vec::from_iter(keys), pulled)
     }
 }
@@ -67,7 +65,7 @@ mod tests {
     #[test]
     fn whole_segments_go_unless_a_snapshot_needs_them() {
         let folder = tempfile::tempdir().unwrap();
-        let spool = Spool::open(folder.path().into()).unwrap();
+        let spool = Spool::open(folder.path().into(), 1000).unwrap();
         // Batch N ends at 10 N, and each segment has three.
         let key = |n: u32| BatchKey { incarnation: 0, segment: n / 3, sequence: n % 3 };
         (0..9).for_each(|n| spool.store(key(n), b"x", NodeTime(10 * i64::from(n))).unwrap());

@@ -42,6 +42,10 @@ impl AddressSpace {
         self.regions.is_empty()
     }
 
+    pub fn modules(&self) -> impl Iterator<Item = ModuleId> {
+        self.regions.values().map(|(module, _)| *module)
+    }
+
     pub fn find(&self, address: u64) -> Option<Place> {
         let &(module, bias) = self.regions.get(address)?;
         Some(Place::new(module, address.wrapping_sub(bias)))

@@ -9,21 +9,20 @@ mod process;
 mod processes;
 mod range_map;
 mod scout;
+mod slots;
 mod snapshot;
 mod unwind;
 mod upcoming;
 mod waits;
 mod whereabouts;
 
-use std::fs::File;
-use std::sync::Arc;
+use std::time::Duration;
 
 use fleetprof_shared::batch::{
     Account, Batch, Markers, Pid, STACK_SIZES, Sample, StackStatus, Tid,
 };
 use fleetprof_shared::clock::node_now;
 use fleetprof_shared::collection::CPU_CLOCK;
-use fleetprof_shared::digest::Digest;
 use fleetprof_shared::messages::ProcessInfo;
 use fleetprof_shared::plan::StackMode;
 use fleetprof_shared::time::NodeTime;
@@ -35,6 +34,7 @@ pub use waits::{Root, Stack};
 use crate::markers::Programs;
 use crate::perf::{Change, Marker, Record, StackSample};
 use crate::target::{Containers, Residence};
+use files::NamedFile;
 use intern::Interner;
 use modules::Modules;
 use names::Notes;
@@ -45,6 +45,9 @@ use whereabouts::Arrivals;
 
 /// The registers and call chain share a record's 64 KiB with the stack.
 const RECORD_OVERHEAD: u64 = 1 << 10;
+
+/// How often files that no process maps are looked for.
+const SWEEP_EVERY: Duration = Duration::from_secs(5);
 
 const FOREIGN: &str = "processes outside the agent's pid namespace have pid 0 and no names; run the \
                        agent in the host's (`docker run --pid host`)";
@@ -93,6 +96,7 @@ pub struct StackBuilder {
     interner: Interner,
     round: u64,
     applied_until: NodeTime,
+    swept_at: NodeTime,
     has_met_foreign: bool,
     notes: Notes,
     /// For the next batch.
@@ -124,6 +128,7 @@ impl StackBuilder {
             interner: Interner::default(),
             round: 0,
             applied_until: node_now(),
+            swept_at: node_now(),
             has_met_foreign: false,
             notes: Notes::default(),
             account: Account::default(),
@@ -148,6 +153,10 @@ impl StackBuilder {
             }
         }
         self.processes.begin_round(waiting, gap_end);
+        if node_now().since(self.swept_at) >= SWEEP_EVERY {
+            self.swept_at = node_now();
+            self.modules.sweep(self.processes.each().flat_map(|process| process.space.modules()));
+        }
     }
 
     /// Takes in a process that was running before its events were opened.
@@ -311,7 +320,7 @@ impl StackBuilder {
     }
 
     /// The files that batches have named since the last call.
-    pub fn take_named_files(&mut self) -> Vec<(Digest, Arc<File>)> {
+    pub fn take_named_files(&mut self) -> Vec<NamedFile> {
         self.modules.take_named_files()
     }
 
@@ -326,6 +335,7 @@ impl StackBuilder {
     /// Call straight after [`Self::take_batch`].
     pub fn start_segment(&mut self) {
         self.interner = Interner::default();
+        self.modules.start_segment();
         self.arrivals.tell_again();
     }
 

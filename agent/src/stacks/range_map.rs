@@ -23,6 +23,10 @@ impl<T: Clone> RangeMap<T> {
         }
     }
 
+    pub fn values(&self) -> impl Iterator<Item = &T> {
+        self.ranges.values().map(|(_, value)| value)
+    }
+
     pub fn remove(&mut self, Range { start, end }: Range<u64>) {
         while let Some((&old_start, (old_end, old))) =
             self.ranges.range(..end).next_back().filter(|(_, (old_end, _))| *old_end > start)

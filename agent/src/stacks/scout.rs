@@ -2,6 +2,8 @@
 //! it does to hash a large binary, and by then a short process and its namespace may be gone.
 
 use fleetprof_shared::batch::Pid;
+use fleetprof_shared::clock::node_now;
+use fleetprof_shared::time::NodeTime;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::files::{FileKey, MappedFile, Opener, Sighting};
@@ -17,7 +19,9 @@ pub enum Catch {
 #[derive(Default)]
 pub struct Scout {
     opener: Opener,
+    /// Emptied at the pace of the sweeps, so it has nothing that they have let go.
     held: FxHashSet<FileIdentity>,
+    emptied_at: NodeTime,
     parents: FxHashMap<Pid, Pid>,
     /// The processes whose folder for a perf map has been taken.
     generating: FxHashSet<Pid>,
@@ -25,6 +29,9 @@ pub struct Scout {
 
 impl Scout {
     pub fn look_over(&mut self, records: &[Record]) -> Vec<Catch> {
+        if node_now().since(self.emptied_at) >= super::SWEEP_EVERY {
+            (self.held, self.emptied_at) = (FxHashSet::default(), node_now());
+        }
         let mut sideband: Vec<_> =
             records.iter().filter(|record| record.pid.0 > 0 && record.is_sideband()).collect();
         sideband.sort_by_key(|record| record.time);

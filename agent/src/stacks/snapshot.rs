@@ -46,14 +46,14 @@ impl Snapshot {
             is_kernel_thread: stat.flags & StatFlags::PF_KTHREAD.bits() != 0,
             name: stat.comm,
             threads,
-            mappings: maps
-                .unwrap_or_default()
-                .split(|byte| *byte == b'\n')
-                .filter_map(executable_mapping)
-                .collect(),
+            mappings: executable_mappings(&maps.unwrap_or_default()).collect(),
             seen_through,
         })
     }
+}
+
+pub fn executable_mappings(maps: &[u8]) -> impl Iterator<Item = Mapping> {
+    maps.split(|byte| *byte == b'\n').filter_map(executable_mapping)
 }
 
 fn executable_mapping(line: &[u8]) -> Option<Mapping> {

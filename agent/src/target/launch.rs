@@ -22,6 +22,8 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Resource, Rlimit, WaitOptions, waitpid};
 
+use super::LaunchUser;
+
 pub struct Launch {
     pub command: Vec<OsString>,
     pub folder: PathBuf,
@@ -29,6 +31,7 @@ pub struct Launch {
     /// stdin, stdout and stderr, in a session of its own. With `None` it shares ours.
     pub streams: Option<[File; 3]>,
     pub file_limit: Rlimit,
+    pub user: Option<LaunchUser>,
 }
 
 /// Dropping it makes the child exit without running anything.
@@ -64,6 +67,11 @@ impl Launch {
         let variable =
             |(name, value): &(OsString, OsString)| c_string([&**name, value].join(OsStr::new("=")));
         let environment = self.environment.iter().map(variable).collect::<Result<Vec<_>>>()?;
+        // So that the command can open `/dev/stdout`.
+        if let Some((user, streams)) = self.user.as_ref().zip(self.streams.as_ref()) {
+            let hand_over = |file| std::os::unix::fs::fchown(file, Some(user.uid), Some(user.gid));
+            streams[1..].iter().try_for_each(hand_over).context("--launch-as needs CAP_CHOWN")?;
+        }
         let (go_reader, go_writer) = pipe_with(PipeFlags::CLOEXEC)?;
         let prepared = Prepared {
             launch: &self,
@@ -124,6 +132,12 @@ impl Prepared<'_> {
             }
             libc::pthread_sigmask(libc::SIG_SETMASK, signal_mask, null_mut());
             let _ = rustix::process::setrlimit(Resource::Nofile, self.launch.file_limit);
+            if self.launch.user.as_ref().is_some_and(|user| user.assume().is_err()) {
+                self.give_up(
+                    126,
+                    "the agent may not change user; it needs CAP_SETUID and CAP_SETGID\n",
+                );
+            }
             if libc::chdir(self.folder.as_ptr()) == 0 {
                 libc::execvpe(
                     self.program.as_ptr(),
@@ -135,16 +149,25 @@ impl Prepared<'_> {
                 Some(libc::ENOENT) => {
                     (127, "it, its loader or its folder is missing; check it with ldd\n")
                 }
+                Some(libc::EACCES) if self.launch.user.is_some() => {
+                    (126, "the agent's --launch-as user may not run it\n")
+                }
                 _ => (126, "the kernel refused to execute it; try running it from a shell\n"),
             };
-            for text in [self.complaint.as_str(), cause] {
-                libc::write(2, text.as_ptr().cast(), text.len());
-            }
-            libc::_exit(status)
+            self.give_up(status, cause)
         }
     }
 
-    /// Closes now what `exec` would close. What the user's shell passed down stays open.
+    fn give_up(&self, status: i32, cause: &str) -> ! {
+        for text in [self.complaint.as_str(), cause] {
+            let _ = rustix::io::write(rustix::stdio::stderr(), text.as_bytes());
+        }
+        // SAFETY: it only ends this process.
+        unsafe { libc::_exit(status) }
+    }
+
+    /// Closes now what `exec` would close. What the user's shell passed down stays open, but not for
+    /// another user.
     ///
     /// # Safety
     /// As for [`Self::become_command`].
@@ -162,7 +185,8 @@ impl Prepared<'_> {
             {
                 // SAFETY: the owners of these descriptors never run again in this process.
                 unsafe {
-                    if libc::fcntl(fd, libc::F_GETFD) & libc::FD_CLOEXEC != 0 {
+                    let is_roots = fd > 2 && self.launch.user.is_some();
+                    if is_roots || libc::fcntl(fd, libc::F_GETFD) & libc::FD_CLOEXEC != 0 {
                         libc::close(fd);
                     }
                 }

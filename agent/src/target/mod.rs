@@ -8,6 +8,7 @@ mod launch;
 mod pods;
 mod program;
 mod rank;
+mod user;
 
 pub use attach::{Finder, Findings, finder};
 pub use containers::{Containers, Residence};
@@ -18,3 +19,4 @@ pub use handover::{
 pub use launch::{HeldCommand, Launch};
 pub use program::find_program;
 pub use rank::{LAUNCHERS, is_task_of_step, rank_of};
+pub use user::LaunchUser;

@@ -1,5 +1,8 @@
-//! The folders of a result.
+//! The folders of a result. It has a program's names and output, so all of it is its owner's alone.
 
+use std::fs::{DirBuilder, File};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 const RAW: &str = "raw";
@@ -26,4 +29,14 @@ pub fn binaries_folder(result: &Path) -> PathBuf {
 /// Every folder that a result can have.
 pub fn subfolders() -> impl Iterator<Item = &'static str> {
     crate::tables::NAMES.iter().copied().chain([RAW, LOGS, BINARIES])
+}
+
+/// With any above it that are missing.
+pub fn create_folder(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+/// Empties one that is there.
+pub fn create_file(path: &Path) -> io::Result<File> {
+    File::options().write(true).create(true).truncate(true).mode(0o600).open(path)
 }

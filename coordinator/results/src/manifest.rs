@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -105,9 +104,7 @@ impl Manifest {
     /// Readers see the old manifest or the new one, never a part.
     pub fn write(&self, result: &Path) -> Result<()> {
         let write = || -> Result<()> {
-            let as_umask_allows = std::fs::Permissions::from_mode(0o666);
-            let mut file =
-                tempfile::Builder::new().permissions(as_umask_allows).tempfile_in(result)?;
+            let mut file = tempfile::NamedTempFile::new_in(result)?;
             file.write_all((serde_json::to_string_pretty(self)? + "\n").as_bytes())?;
             file.as_file().sync_data()?;
             file.persist(result.join(MANIFEST))?;

@@ -164,6 +164,7 @@ tables! {
         marker_calls: i64,
         lost_marker_calls: i64,
         job_size: Option<i64>,
+        thinned_samples: i64,
     }
     "windows" => WindowRow {
         node: Text,

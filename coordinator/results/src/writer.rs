@@ -19,7 +19,7 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
 
 use crate::column::repeated;
-use crate::layout::raw_folder;
+use crate::layout::{create_file, create_folder, raw_folder};
 use crate::tables::Table;
 
 /// Bounds the writer's memory, and the work left at the stop.
@@ -181,7 +181,7 @@ impl StagedTable {
     }
 
     fn begin_file(&mut self, schema: &Schema) -> Result<SerializedFileWriter<File>> {
-        let file = File::create(self.path_of(self.files)).with_context(|| self.cannot_write())?;
+        let file = create_file(&self.path_of(self.files)).with_context(|| self.cannot_write())?;
         self.files += 1;
         let mut properties = WriterProperties::builder()
             .set_compression(Compression::ZSTD(ZstdLevel::default()))
@@ -208,7 +208,7 @@ impl StagedTable {
         let folder = self.result.join(self.name);
         let part = |file: usize| folder.join(format!("part-{file:05}.parquet"));
         let publish = || {
-            fs::create_dir_all(&folder)?;
+            create_folder(&folder)?;
             (0..self.files).try_for_each(|file| fs::rename(self.path_of(file), part(file)))
         };
         publish().with_context(|| self.cannot_write())?;

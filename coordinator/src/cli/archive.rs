@@ -1,7 +1,5 @@
 //! `archive`: finalizes a copy of the result, and packs it with every file that names its code.
 
-use std::fs::Permissions;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -63,8 +61,7 @@ async fn archive(args: ArchiveArgs) -> Result<()> {
         say("warning: the raw log was discarded, so the archive has the tables alone");
     }
     yield_now().await;
-    let as_umask_allows = Permissions::from_mode(0o666);
-    let file = tempfile::Builder::new().permissions(as_umask_allows).tempfile_in(scratch.path())?;
+    let file = tempfile::NamedTempFile::new_in(scratch.path())?;
     pack(scratch.path(), &top, file.as_file()).with_context(|| format!("cannot write {shown}"))?;
     yield_now().await;
     file.persist_noclobber(&path).with_context(taken)?;

@@ -22,6 +22,7 @@ use super::schedule::ScheduleArgs;
 use super::selection_args::SelectionArgs;
 use super::serve_args::ServeArgs;
 use super::snapshot::SnapshotArgs;
+use super::ticket::TicketArgs;
 use super::units;
 use super::view::ViewArgs;
 
@@ -91,6 +92,8 @@ pub enum Command {
     Agent(AgentArgs),
     /// List a standing fleet's nodes, with their clocks
     Nodes(NodesArgs),
+    /// Issue a ticket that expires or names its holder, or replace a role's tickets
+    Ticket(TicketArgs),
     /// Try what each node can measure, and say what would enable the rest
     Doctor(DoctorArgs),
     #[command(flatten)]
@@ -254,10 +257,15 @@ pub struct DoctorArgs {
     pub selection: SelectionArgs,
     #[command(flatten)]
     pub events: EventArgs,
+    /// Also write versions, settings and logs to this new file, with no secrets
+    #[arg(long, value_name = "FILE")]
+    pub bug_report: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
 pub enum NodesCommand {
-    /// Free a node's name, so that an agent with another key can take it
+    /// Free a node's name, so that an agent with another key can take it, or a revoked one return
     Forget { name: NodeName },
+    /// Disconnect a node, and refuse its name and its key from now on
+    Revoke { name: NodeName },
 }

@@ -13,7 +13,7 @@ use super::args::{ControlArgs, Format, StatusArgs};
 use super::fetch::wait_until_over;
 use super::locate::{Located, Place, locate};
 use super::output::{Row, clock_bound, emit, local_time, render, say};
-use super::progress::Progress;
+use super::progress::{Progress, describe_blockage};
 use super::units;
 use crate::api::{Control, NodeStatus, Overview, Receipt, Receipts, Request};
 use crate::server::stored_statuses;
@@ -25,7 +25,9 @@ pub async fn status(args: StatusArgs) -> Result<()> {
             let overview = client.call::<Overview>(Request::Watch(id.clone(), None));
             let answers = tokio::try_join!(client.call(Request::Status(id.clone())), overview);
             client.close().await;
-            answers.map(|(nodes, overview)| (nodes, overview.upcoming))?
+            let (nodes, overview) = answers?;
+            overview.blockage.iter().for_each(|cause| say(describe_blockage(cause)));
+            (nodes, overview.upcoming)
         }
         Place::Ended(result, manifest) => (stored_statuses(&result, &manifest)?, Vec::new()),
     };
@@ -118,13 +120,7 @@ pub async fn act(control: Control, args: ControlArgs) -> Result<()> {
 }
 
 fn show(id: &RecordingId, control: &Control, receipts: Receipts, format: Format) -> Result<()> {
-    let action = match control {
-        Control::Pause => "pause",
-        Control::Resume => "resume",
-        Control::Stop | Control::Kill => "stop",
-        Control::Cancel => "cancel",
-        Control::Mark(_) => "mark",
-    };
+    let action = control.name();
     let time_ns = receipts.at.0;
     receipts.remark.iter().for_each(|remark| say(format!("note: {remark}")));
     let row = |(node, receipt)| {

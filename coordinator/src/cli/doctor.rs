@@ -2,12 +2,13 @@
 
 use anyhow::{Result, ensure};
 use fleetprof_results::render::{self, abridged, by_key, printable};
-use fleetprof_shared::collection::{BASIC_CHECK, Checkup};
+use fleetprof_shared::collection::{BASIC_CHECK, Checkup, Collection};
 use fleetprof_shared::names::host_name;
 use fleetprof_shared::problem::Problem;
 use serde::Serialize;
 
 use super::args::{DoctorArgs, Format};
+use super::bug_report::BugReport;
 use super::listings::ask;
 use super::output::emit;
 use crate::api::{NodeCheckup, Request};
@@ -21,20 +22,12 @@ struct Row<'a> {
 
 pub async fn run(args: DoctorArgs) -> Result<u8> {
     let named = args.events.to_collection()?;
-    let nodes: Vec<NodeCheckup> = match args.listing.ticket.or_from_environment() {
-        Some(ticket) => {
-            ask(&ticket, Request::Examine(args.selection.to_selection()?, named)).await?
-        }
-        None => {
-            ensure!(
-                !args.selection.chooses_nodes(),
-                Problem::usage(
-                    "a selection needs a fleet; give --ticket FILE, or set FLEETPROF_TICKET"
-                )
-            );
-            vec![(host_name(), fleetprof_agent::examine(&named))]
-        }
-    };
+    let report = args.bug_report.as_deref().map(BugReport::create).transpose()?;
+    let examined = examine(&args, named).await;
+    if let Some(report) = report {
+        report.write(&args, examined.as_deref().map(to_text)).await?;
+    }
+    let nodes = examined?;
     let rows = Vec::from_iter(
         nodes.iter().flat_map(|(node, all)| all.iter().map(|checkup| Row { node, checkup })),
     );
@@ -45,6 +38,17 @@ pub async fn run(args: DoctorArgs) -> Result<u8> {
     })?;
     let is_needed = |check: &str| check == BASIC_CHECK || check.starts_with("--");
     Ok(rows.iter().any(|row| !row.checkup.works && is_needed(&row.checkup.check)).into())
+}
+
+async fn examine(args: &DoctorArgs, named: Collection) -> Result<Vec<NodeCheckup>> {
+    if let Some(ticket) = args.listing.ticket.or_from_environment() {
+        return ask(&ticket, Request::Examine(args.selection.to_selection()?, named)).await;
+    }
+    ensure!(
+        !args.selection.chooses_nodes(),
+        Problem::usage("a selection needs a fleet; give --ticket FILE, or set FLEETPROF_TICKET")
+    );
+    Ok(vec![(host_name(), fleetprof_agent::examine(&named))])
 }
 
 /// Nodes that are alike share a table, and checks that one change would mend share its line.

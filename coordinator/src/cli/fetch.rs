@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use fleetprof_agent::StopSignals;
+use fleetprof_results::layout::create_folder;
 use fleetprof_results::manifest::State;
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::problem::Problem;
@@ -87,7 +88,7 @@ pub async fn wait_until_over(
 pub fn copy(from: &Path, to: &Path) -> Result<()> {
     for file in files_of(from)? {
         let target = to.join(&file.path);
-        let copied = fs::create_dir_all(target.parent().unwrap_or(to))
+        let copied = create_folder(target.parent().unwrap_or(to))
             .and_then(|()| fs::copy(from.join(&file.path), &target));
         copied.with_context(|| format!("cannot copy {} to {}", file.path, to.display()))?;
     }

@@ -17,6 +17,7 @@ use super::report::{named_or_newest, summarize};
 use crate::archive;
 use crate::finalize::{BinaryCache, Finalized, Settings, finalize};
 use crate::local::result_folder::ClaimedFolder;
+use crate::local::salvage::take_in_spools;
 
 const SHOW_EVERY: Duration = Duration::from_millis(200);
 
@@ -51,8 +52,8 @@ pub fn run(args: &FinalizeArgs) -> Result<()> {
             return summarize(&result, args.quiet, &[]);
         }
     }
+    take_in_spools(&result, &settings.caches)?;
     with_progress(&result, &settings, args.quiet)?;
-
     summarize(&result, args.quiet, &[])
 }
 

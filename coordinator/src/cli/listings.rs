@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use fleetprof_results::render::{by_message, duration};
+use fleetprof_results::render::{abridged, by_message, duration};
 use fleetprof_shared::problem::Problem;
 use serde::de::DeserializeOwned;
 
@@ -91,10 +91,25 @@ pub async fn nodes(args: NodesArgs) -> Result<()> {
             say(format!("The name {name} is free."));
             Ok(())
         }
+        Some(NodesCommand::Revoke { name }) => {
+            ask::<()>(&ticket, Request::Revoke(name.clone())).await?;
+            say(format!(
+                "{name} is revoked. If it has the agents' ticket, it can still join as a new node until \
+                 you run `fleetprof ticket rotate agent`."
+            ));
+            Ok(())
+        }
         None => {
-            let nodes: Vec<NodeInfo> =
-                ask(&ticket, Request::Nodes(args.selection.to_selection()?)).await?;
-            emit(&render(&nodes, args.listing.format)?)
+            let (request, client) =
+                (Request::Nodes(args.selection.to_selection()?), Client::open(&ticket).await?);
+            let answers = tokio::try_join!(client.call(request), client.call(Request::Revoked));
+            client.close().await;
+            let (nodes, revoked): (Vec<NodeInfo>, Vec<String>) = answers?;
+            emit(&render(&nodes, args.listing.format)?)?;
+            if !revoked.is_empty() {
+                say(format!("note: revoked: {}", abridged(&revoked, 20)));
+            }
+            Ok(())
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod archive;
 mod args;
+mod bug_report;
 mod collect_args;
 mod compare;
 mod control;
@@ -34,6 +35,7 @@ mod serve_args;
 mod snapshot;
 mod target_args;
 mod terminal;
+mod ticket;
 mod units;
 mod view;
 
@@ -89,6 +91,7 @@ fn run(command: Command) -> Result<u8> {
         Command::Schedule(args) => briefly(schedule::run(*args)),
         Command::Manual(command) => manuals::run(command).map(succeeded),
         Command::Nodes(args) => briefly(listings::nodes(args)),
+        Command::Ticket(args) => briefly(ticket::run(args)),
         Command::Doctor(args) => on_runtime(Level::WARN, doctor::run(args)),
         Command::List(args) => briefly(listings::list(args)),
         Command::Snapshot(args) => on_runtime(Level::WARN, snapshot::run(args)),

@@ -22,11 +22,17 @@ pub struct Progress {
     quiet: bool,
     pub live: LiveLine,
     last_plain: Option<(State, Instant)>,
+    was_blocked: bool,
 }
 
 impl Progress {
     pub fn new(quiet: bool, command_shares_terminal: bool) -> Self {
-        Self { quiet, live: LiveLine::new(command_shares_terminal), last_plain: None }
+        Self {
+            quiet,
+            live: LiveLine::new(command_shares_terminal),
+            last_plain: None,
+            was_blocked: false,
+        }
     }
 
     /// A line of its own, unless quiet.
@@ -38,6 +44,11 @@ impl Progress {
     }
 
     pub fn show(&mut self, overview: &Overview) {
+        let was_blocked = std::mem::replace(&mut self.was_blocked, overview.blockage.is_some());
+        if let Some(cause) = overview.blockage.as_ref().filter(|_| !was_blocked) {
+            self.live.clear();
+            say(describe_blockage(cause));
+        }
         let is_about_to_start = overview.state == State::Scheduled
             && overview.start.is_some_and(|start| start < overview.now + AT_ONCE);
         if overview.state.is_over() || is_about_to_start {
@@ -62,6 +73,12 @@ impl Progress {
             self.note(line);
         }
     }
+}
+
+pub fn describe_blockage(cause: &str) -> String {
+    format!(
+        "warning: {cause}; the nodes keep their samples, and the result waits until there is room"
+    )
 }
 
 fn between(from: FleetTime, to: FleetTime) -> String {

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::ops::ControlFlow;
 use std::pin::pin;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use fleetprof_agent::StopSignals;
 use fleetprof_results::ResultFolder;
 use fleetprof_results::layout::logs_folder;
@@ -145,7 +145,7 @@ impl Run {
             detach::let_parent_go()?;
         }
         match folder {
-            Some(folder) => self.follow(folder, args.quiet || args.detached).await,
+            Some(folder) => self.follow(folder, args.quiet || args.detached, plan.grace).await,
             None => Ok(0),
         }
     }
@@ -181,7 +181,7 @@ impl Run {
     }
 
     /// Until the result is written and the commands have ended.
-    async fn follow(&mut self, folder: &ClaimedFolder, quiet: bool) -> Result<u8> {
+    async fn follow(&mut self, folder: &ClaimedFolder, quiet: bool, grace: Duration) -> Result<u8> {
         let (mut seen, mut has_killed) = (None::<State>, false);
         let mut unsent = None;
         let (overview, status) = loop {
@@ -216,6 +216,9 @@ impl Run {
                 say(format!("warning: the agent for {name} has died, and takes no more samples"));
             }
             self.progress.show(&overview);
+            if self.embedded.is_some() {
+                give_up_on_full_disk(&overview, folder, grace)?;
+            }
             if overview.state.is_over() && !seen.is_some_and(State::is_over) {
                 self.conclude(&overview, folder, quiet).await?;
             }
@@ -289,6 +292,22 @@ impl Run {
             self.copied = self.client.copy_result(&self.id, &folder.path, &self.copied).await?;
         }
         Ok(())
+    }
+}
+
+/// A batch job must not be kept waiting for ever.
+fn give_up_on_full_disk(
+    overview: &Overview,
+    folder: &ClaimedFolder,
+    grace: Duration,
+) -> Result<()> {
+    let is_overdue = overview.end.is_some_and(|end| overview.now > end + grace);
+    match overview.blockage.as_ref().filter(|_| is_overdue && overview.commands_running == 0) {
+        Some(cause) => bail!(
+            "{cause}; free some space, or move the folder, and run `fleetprof finalize {}`",
+            folder.path.display()
+        ),
+        None => Ok(()),
     }
 }
 

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum, value_parser};
-use fleetprof_shared::plan::{OsText, Output, Plan, Sampling, StackMode, Target, Timing, Window};
+use fleetprof_shared::plan::{
+    Limits, OnLimit, OsText, Output, Plan, Sampling, StackMode, Target, Timing, Window,
+};
 use fleetprof_shared::problem::Problem;
 use fleetprof_shared::time::FleetTime;
 
@@ -28,6 +30,14 @@ enum Stacks {
     Fp,
     /// Only the function that is running: cheapest
     None,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum AtLimit {
+    /// Keep ever fewer samples, with greater weights, to the end of the run
+    Thin,
+    /// End that node's collection
+    Stop,
 }
 
 #[derive(Args)]
@@ -94,6 +104,9 @@ pub struct RecordArgs {
     /// Ignore the program's ITT calls: its pauses, frames and tasks
     #[arg(help_heading = "What", long)]
     no_markers: bool,
+    /// Thin the sampling rather than let an agent use more of one CPU [default: 50%, or 3% for each CPU]
+    #[arg(help_heading = "What", long, value_name = "PERCENT", value_parser = units::cpu_share)]
+    cpu_budget: Option<u32>,
 
     /// A new or empty folder [default: a new fleetprof-NNN here]
     #[arg(help_heading = "Output", short = 'o', long, value_name = "DIR")]
@@ -104,6 +117,18 @@ pub struct RecordArgs {
     /// Print the recording's ID once it is armed, and return
     #[arg(help_heading = "Output", long)]
     pub detach: bool,
+    /// The most that each node may send, in compressed samples [default: 1GB]
+    #[arg(help_heading = "Output", long, value_name = "SIZE", value_parser = units::disk_size)]
+    data_limit: Option<u64>,
+    /// What a node does about --data-limit
+    #[arg(
+        help_heading = "Output",
+        long,
+        value_name = "ACTION",
+        value_enum,
+        default_value = "thin"
+    )]
+    on_limit: AtLimit,
     /// Keep only the raw log and the binaries, for `fleetprof finalize` to make the tables later
     #[arg(help_heading = "Output", long, conflicts_with = "discard_raw")]
     no_finalize: bool,
@@ -167,6 +192,15 @@ impl RecordArgs {
                 duration: self.duration,
                 windows: self.window.clone(),
                 keep_last: self.keep_last,
+            },
+            limits: Limits {
+                data_bytes: self.data_limit.unwrap_or(Limits::default().data_bytes),
+                on_limit: if self.on_limit == AtLimit::Stop {
+                    OnLimit::Stop
+                } else {
+                    OnLimit::Thin
+                },
+                cpu_budget: self.cpu_budget,
             },
             kill: self.kill,
             require_all: self.require_all,
@@ -232,6 +266,11 @@ impl RecordArgs {
                 self.collect.multiple_runs && is_timed,
                 "--multiple-runs counts whole runs, and one timeline would cut each differently; drop it, \
                  or drop --start-paused, --resume-after, --duration and --window",
+            ),
+            (
+                self.keep_last.is_some() && self.on_limit == AtLimit::Stop,
+                "under --keep-last, --data-limit is the size of the ring, which drops its oldest samples; \
+                 drop --on-limit",
             ),
             (
                 self.kill && !target.has_command(),

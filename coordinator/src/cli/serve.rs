@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use fleetprof_agent::StopSignals;
-use fleetprof_shared::files::{create_private_folder, lock_folder, read_if_present};
+use fleetprof_shared::files::{
+    check_state_format, create_private_folder, lock_folder, read_if_present,
+};
 use fleetprof_shared::names::host_name;
 use fleetprof_shared::problem::Problem;
 use fleetprof_shared::threads::blocking;
@@ -19,7 +21,7 @@ use crate::finalize::BinaryCache;
 use crate::fleet::{Fleet, review_period};
 use crate::server::monitoring::Monitor;
 use crate::server::publishing::Publisher;
-use crate::server::{Coordinator, Credentials, Store, schedules};
+use crate::server::{Audit, Coordinator, Credentials, Store, schedules};
 
 pub async fn run(args: ServeArgs) -> Result<()> {
     match args.into_task()? {
@@ -37,7 +39,8 @@ async fn serve(settings: Settings) -> Result<()> {
             state.display()
         ))
     })?;
-    let results = state.join("recordings");
+    check_state_format(&state)?;
+    let (results, listed) = (state.join("recordings"), settings.listed());
     create_private_folder(&results)?;
     let (publish, folder) = (settings.publish, results.clone());
     let publisher = blocking(|| publish.map(|it| Publisher::open(it, folder)).transpose()).await?;
@@ -45,11 +48,13 @@ async fn serve(settings: Settings) -> Result<()> {
     let coordinator = Coordinator::start(
         settings.listen,
         Credentials::load_or_create(&state)?,
-        Fleet::open(state.join("nodes.json"))?,
+        Fleet::open(state.join("nodes.json"), settings.max_nodes)?,
         Store::Many(results),
         BinaryCache::open_folder(state.join("binaries"))?,
+        Audit::in_state(&state),
     )
     .await?;
+    coordinator.settings.get_or_init(|| listed);
 
     // First, so that no schedule prunes a result that is yet to be published.
     publisher.map(|publisher| publisher.start(&coordinator)).transpose()?;
@@ -60,10 +65,7 @@ async fn serve(settings: Settings) -> Result<()> {
     tracing::info!("listening on UDP {bound}; the tickets say {}", addresses.join(" or "));
     let copy = settings.agent_ticket.map(|path| (Role::Agent, path));
     let own = [Role::Agent, Role::Operator].map(|role| (role, state.join(role.ticket_file())));
-    for (role, path) in copy.into_iter().chain(own) {
-        coordinator.credentials.ticket(role, addresses.clone()).write(&path)?;
-        tracing::info!("wrote {}", path.display());
-    }
+    coordinator.credentials.publish(addresses, copy.into_iter().chain(own).collect())?;
     // Only now, so that whoever waits for good health finds the tickets.
     if let Some(monitor) = monitor {
         tokio::spawn(monitor.serve(coordinator.clone()));

@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use fleetprof_shared::config::ConfigFile;
 use fleetprof_shared::problem::Problem;
 use fleetprof_shared::ticket::Role;
 
+use super::ticket::role;
 use super::units;
 use crate::server::publishing::{self, Destination};
 
@@ -19,6 +19,7 @@ const KEYS: &[&str] = &[
     "advertise",
     "metrics",
     "forget-after",
+    "max-nodes",
     "agent-ticket",
     "publish",
     "instance-credentials",
@@ -26,8 +27,7 @@ const KEYS: &[&str] = &[
 
 #[derive(Args)]
 pub struct ServeArgs {
-    /// A TOML file with any of state, listen, advertise, metrics, forget-after, agent-ticket, publish
-    /// and instance-credentials; flags override it
+    /// A TOML file whose keys are named after these flags; flags override it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Where to keep keys, tickets and results
@@ -45,6 +45,9 @@ pub struct ServeArgs {
     /// Forget a node that has been away this long, which frees its name [default: never]
     #[arg(long, value_name = "DURATION", value_parser = units::positive_duration)]
     forget_after: Option<Duration>,
+    /// Refuse new nodes once there are so many [default: 20000]
+    #[arg(long, value_name = "N", value_parser = node_count)]
+    max_nodes: Option<usize>,
     /// Also write the agents' ticket here, such as in a volume that they share
     #[arg(long, value_name = "FILE")]
     agent_ticket: Option<PathBuf>,
@@ -60,9 +63,11 @@ pub struct ServeArgs {
     print_ticket: Option<Role>,
 }
 
-fn role() -> impl TypedValueParser<Value = Role> {
-    PossibleValuesParser::new(["agent", "operator"])
-        .map(|role| if role == "agent" { Role::Agent } else { Role::Operator })
+fn node_count(text: &str) -> Result<usize, String> {
+    text.parse()
+        .ok()
+        .filter(|count| *count > 0)
+        .ok_or_else(|| "write a whole number above 0".into())
 }
 
 pub enum Task {
@@ -76,8 +81,25 @@ pub struct Settings {
     pub advertise: Vec<(String, Option<u16>)>,
     pub metrics: Option<SocketAddr>,
     pub forget_after: Option<Duration>,
+    pub max_nodes: Option<usize>,
     pub agent_ticket: Option<PathBuf>,
     pub publish: Option<publishing::Settings>,
+}
+
+impl Settings {
+    /// For a bug report.
+    pub fn listed(&self) -> Vec<(&'static str, String)> {
+        let shown = |value: Option<String>| value.unwrap_or("not set".into());
+        vec![
+            ("state", self.state.display().to_string()),
+            ("listen", self.listen.to_string()),
+            ("advertise", Vec::from_iter(self.advertise.iter().map(|it| it.0.clone())).join(", ")),
+            ("metrics", shown(self.metrics.map(|it| it.to_string()))),
+            ("forget-after", shown(self.forget_after.map(|it| format!("{it:?}")))),
+            ("max-nodes", shown(self.max_nodes.map(|it| it.to_string()))),
+            ("publish", shown(self.publish.as_ref().map(|_| "set".into()))),
+        ]
+    }
 }
 
 impl ServeArgs {
@@ -89,6 +111,7 @@ impl ServeArgs {
         let metrics = self.metrics.or(file.value("metrics", units::listen_address)?);
         let forget_after =
             self.forget_after.or(file.value("forget-after", units::positive_duration)?);
+        let max_nodes = self.max_nodes.or(file.value("max-nodes", node_count)?);
         let agent_ticket = self.agent_ticket.or(file.path("agent-ticket")?);
         let publish = publish_settings(self.publish, self.instance_credentials, &file)?;
         let state = self.state.or(file.path("state")?);
@@ -101,6 +124,7 @@ impl ServeArgs {
                 advertise: if self.advertise.is_empty() { advertise } else { self.advertise },
                 metrics,
                 forget_after,
+                max_nodes,
                 agent_ticket,
                 publish,
             }),

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use fleetprof_shared::plan::{When, Window};
 use fleetprof_shared::time::FleetTime;
+pub use fleetprof_shared::units::{cpu_share, disk_size, growth};
+use fleetprof_shared::units::{leading_number, plain_number};
 use jiff::civil::{DateTime, Time};
 use jiff::{Timestamp, Zoned};
 
@@ -12,16 +14,6 @@ const YEAR: Duration = Duration::from_secs(366 * 86_400);
 const DURATION_FORMS: &str = "write a duration such as 90s, 1.5s, 500ms, 1h30m or 1:30:00";
 const TIME_FORMS: &str = "write a time as RFC 3339, such as 2030-01-31T14:30:00Z, or as 14:30 for \
                           the next such local time";
-
-/// Splits `1.5s30ms` into 1.5 and `s30ms`.
-fn leading_number(text: &str) -> Option<(f64, &str)> {
-    let end = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
-    Some((text[..end].parse().ok()?, text[end..].trim_start()))
-}
-
-fn plain_number(text: &str) -> Option<f64> {
-    leading_number(text).filter(|(_, rest)| rest.is_empty()).map(|(number, _)| number)
-}
 
 fn seconds_in_units(mut text: &str) -> Option<f64> {
     let mut seconds = 0.0;
@@ -165,33 +157,11 @@ pub fn stack_size(text: &str) -> Result<u32, String> {
     Ok((bytes as u32).next_multiple_of(8).min(65_528))
 }
 
-/// `GB` counts in thousands, and `GiB` and `G` in 1024s, as in `du`.
-pub fn disk_size(text: &str) -> Result<u64, String> {
-    let forms = "write a size with its unit, such as 500MB, 10GB or 1.5TiB";
-    let (count, unit) = leading_number(text.trim()).ok_or(forms)?;
-    let unit = unit.to_lowercase();
-    let scale = |(prefix, power)| match unit.strip_prefix(prefix)? {
-        "b" => Some(1000f64.powi(power)),
-        "" | "i" | "ib" => Some(1024f64.powi(power)),
-        _ => None,
-    };
-    let scale = "kmgtp".chars().zip(1..).find_map(scale).or((unit == "b").then_some(1.0));
-    Some((count * scale.ok_or(forms)?) as u64)
-        .filter(|bytes| *bytes > 0)
-        .ok_or_else(|| "it must be more than zero".into())
-}
-
 /// The sign is needed, since 0.5 or 10 could be a fraction or a number of nodes.
 pub fn percentage(text: &str) -> Result<f64, String> {
     growth(text).ok().filter(|percent| *percent <= 100.0).ok_or_else(|| {
         "write a percentage above 0 and up to 100, with its sign, such as 10%".into()
     })
-}
-
-/// A percentage that may be over 100.
-pub fn growth(text: &str) -> Result<f64, &'static str> {
-    let percent = text.trim().strip_suffix('%').and_then(plain_number);
-    percent.filter(|it| *it > 0.0).ok_or("write a percentage above 0, with its sign, such as 10%")
 }
 
 /// Exactly, and as [`duration`] reads it.

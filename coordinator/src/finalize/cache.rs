@@ -9,8 +9,9 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
 use fleetprof_shared::batch::Content;
-use fleetprof_shared::digest::{Digest, Hasher};
+use fleetprof_shared::digest::Hasher;
 use fleetprof_shared::files::{create_private_folder, xdg_folder};
+use fleetprof_shared::limits::BINARY_BYTES;
 use fleetprof_shared::messages::AgentRequest;
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::threads::{blocking, lock};
@@ -22,24 +23,28 @@ use crate::local::nearby::runtime_folder;
 
 const FOLDER: &str = "binaries";
 
-const CAPACITY: u64 = 4 << 30;
+const CAPACITY: u64 = BINARY_BYTES;
 
 /// A file used this lately may be one that finalization is about to open.
 const IN_USE: Duration = Duration::from_secs(60);
 
 const STALL_LIMIT: Duration = Duration::from_secs(60);
 
+/// A node waits for another's copy of a file for this long, and a second more for each MiB.
+const TURN_PATIENCE: Duration = Duration::from_secs(10);
+
 pub struct BinaryCache {
     folder: PathBuf,
-    /// Whoever holds a digest's lock is fetching it, and the other nodes wait for that.
-    fetching: Mutex<HashMap<Digest, Weak<tokio::sync::Mutex<()>>>>,
+    /// Whoever holds a file's lock is fetching it, and the other nodes wait for that.
+    fetching: Mutex<HashMap<Content, Weak<tokio::sync::Mutex<()>>>>,
+    making_room: Mutex<()>,
 }
 
 impl BinaryCache {
     pub fn open_folder(folder: PathBuf) -> Result<Self> {
         create_private_folder(&folder)?;
         rustix::fs::access(&folder, rustix::fs::Access::WRITE_OK)?;
-        Ok(Self { folder, fetching: Mutex::default() })
+        Ok(Self { folder, fetching: Mutex::default(), making_room: Mutex::default() })
     }
 
     /// Where `record` keeps one for this user: the first of these that it can write to.
@@ -74,11 +79,12 @@ impl BinaryCache {
         let turn = {
             let mut fetching = lock(&self.fetching);
             fetching.retain(|_, turn| turn.strong_count() > 0);
-            let turn = fetching.get(&content.digest).and_then(Weak::upgrade).unwrap_or_default();
-            fetching.insert(content.digest, Arc::downgrade(&turn));
+            let turn = fetching.get(&content).and_then(Weak::upgrade).unwrap_or_default();
+            fetching.insert(content, Arc::downgrade(&turn));
             turn
         };
-        let _turn = turn.lock().await;
+        let _turn =
+            timeout(TURN_PATIENCE + Duration::from_secs(content.size >> 20), turn.lock()).await;
         ensure!(
             content.size <= CAPACITY,
             "it is larger than the whole cache, of {} GiB",
@@ -89,8 +95,13 @@ impl BinaryCache {
             if cache.open(content).is_some() {
                 return Ok(None);
             }
-            evict(&cache.folder, CAPACITY - content.size, SystemTime::now() - IN_USE)?;
-            Ok(Some(tempfile::NamedTempFile::new_in(&cache.folder)?.into_parts()))
+            let (_making_room, room) = (lock(&cache.making_room), CAPACITY - content.size);
+            let left = evict(&cache.folder, room, SystemTime::now() - IN_USE)?;
+            ensure!(left <= room, "the cache is full of files that are in use");
+            let staged = tempfile::NamedTempFile::new_in(&cache.folder)?;
+            // So that the next to make room counts all of it.
+            staged.as_file().set_len(content.size)?;
+            Ok(Some(staged.into_parts()))
         });
         let Some((file, staged)) = staged.await? else { return Ok(()) };
 
@@ -106,15 +117,18 @@ impl BinaryCache {
             hasher.update(&chunk.bytes);
             file.write_all(&chunk.bytes).await?;
         }
-        ensure!(hasher.finish() == content.digest, "it has changed since it was sampled");
+        ensure!(
+            size == content.size && hasher.finish() == content.digest,
+            "it has changed since it was sampled"
+        );
         file.flush().await?;
         let path = self.folder.join(content.digest.to_string());
         blocking(move || Ok(staged.persist(path)?)).await
     }
 }
 
-/// Deletes the files unused for longest, until the rest fit in `room`.
-fn evict(folder: &Path, room: u64, unused_since: SystemTime) -> Result<()> {
+/// Deletes the files unused for longest, until the rest fit in `room`. Returns their size.
+fn evict(folder: &Path, room: u64, unused_since: SystemTime) -> Result<u64> {
     let describe = |entry: std::io::Result<fs::DirEntry>| {
         let (path, metadata) =
             entry.and_then(|entry| Ok((entry.path(), entry.metadata()?))).ok()?;
@@ -128,7 +142,7 @@ fn evict(folder: &Path, room: u64, unused_since: SystemTime) -> Result<()> {
             total -= size;
         }
     }
-    Ok(())
+    Ok(total)
 }
 
 #[cfg(test)]

@@ -56,6 +56,7 @@ pub struct Frames {
     functions: Vec<TextId>,
     table: TableWriter<FrameRow>,
     pub richness: Richness,
+    most: usize,
 }
 
 impl FleetModule {
@@ -70,8 +71,9 @@ impl FleetModule {
 }
 
 impl Frames {
-    pub fn create(result: &Path, recording: &str, names: Names) -> Result<Self> {
+    pub fn create(result: &Path, recording: &str, names: Names, most: usize) -> Result<Self> {
         Ok(Self {
+            most,
             names,
             ids: FxHashMap::default(),
             all: Vec::new(),
@@ -79,6 +81,14 @@ impl Frames {
             table: TableWriter::create(result, recording)?,
             richness: Richness::default(),
         })
+    }
+
+    pub fn room(&self) -> usize {
+        self.most.saturating_sub(self.all.len())
+    }
+
+    pub fn has(&self, module: FleetModule, offset: FileOffset) -> bool {
+        self.ids.contains_key(&(module, offset))
     }
 
     pub fn id(&mut self, module: FleetModule, offset: FileOffset) -> FrameId {

@@ -19,7 +19,7 @@ use rustc_hash::FxHashMap;
 use super::coverage::{Coverage, Planned, total_ns};
 use super::markers::MarkerTrack;
 use super::readings::{Circumstances, Readings};
-use super::segment::{Meaning, Segment};
+use super::segment::{Meaning, Segment, TOO_VARIED};
 use super::streams::Streams;
 use super::tally::Tally;
 use super::tenancy::Tenancy;
@@ -34,6 +34,9 @@ const THROTTLE_GAP: Duration = Duration::from_millis(250);
 /// The exit that ends a recording can seem to follow the end, by the error of the clock.
 const EXIT_SLACK: Duration = Duration::from_millis(10);
 
+/// Past this, batches go by the last knot, as they would at the end. Their bound says so.
+const MOST_WAITING_ROWS: usize = 4_000_000;
+
 pub struct NodeTrack {
     index: usize,
     pub name: TextId,
@@ -47,6 +50,7 @@ pub struct NodeTrack {
     clock: Option<ClockMap>,
     /// Batches that end after the last knot, so that their fleet times could still change.
     waiting: VecDeque<(BatchKey, Batch)>,
+    waiting_rows: usize,
     segment: Segment,
     covered: Coverage,
     throttled: Vec<Span<FleetTime>>,
@@ -85,6 +89,7 @@ impl NodeTrack {
             outcome: Outcome::default(),
             clock: None,
             waiting: VecDeque::new(),
+            waiting_rows: 0,
             segment: Segment::default(),
             covered: Coverage::default(),
             throttled: Vec::new(),
@@ -115,8 +120,11 @@ impl NodeTrack {
     }
 
     pub fn take_batch(&mut self, key: BatchKey, batch: Result<Batch>) {
-        match batch {
-            Ok(batch) => self.waiting.push_back((key, batch)),
+        match batch.and_then(|batch| batch.check_times().map(|()| batch)) {
+            Ok(batch) => {
+                self.waiting_rows += batch.rows();
+                self.waiting.push_back((key, batch));
+            }
             Err(error) => drop(self.damage.get_or_insert(format!("{error:#}"))),
         }
     }
@@ -129,14 +137,14 @@ impl NodeTrack {
         streams: &mut Streams,
     ) -> Result<()> {
         let Some(mut clock) = self.clock.take() else {
-            while let Some((_, batch)) = self.waiting.pop_front_if(|_| at_end) {
+            while let Some((_, batch)) = self.next_waiting(|_| at_end) {
                 self.lose(&batch, "its clock was never measured".into());
             }
             return Ok(());
         };
         let frozen = clock.last().node;
         while let Some((key, batch)) =
-            self.waiting.pop_front_if(|(_, batch)| at_end || batch.account.until <= frozen)
+            self.next_waiting(|batch| at_end || batch.account.until <= frozen)
         {
             self.tenancy.add(&batch, &clock);
             if clock.to_fleet(batch.account.until) < planned.horizon {
@@ -176,6 +184,13 @@ impl NodeTrack {
         }
         self.clock = Some(clock);
         Ok(())
+    }
+
+    fn next_waiting(&mut self, is_due: impl Fn(&Batch) -> bool) -> Option<(BatchKey, Batch)> {
+        let are_too_many = self.waiting_rows > MOST_WAITING_ROWS;
+        let next = self.waiting.pop_front_if(|(_, batch)| are_too_many || is_due(batch))?;
+        self.waiting_rows -= next.1.rows();
+        Some(next)
     }
 
     fn lose(&mut self, batch: &Batch, cause: String) {
@@ -323,7 +338,9 @@ impl NodeTrack {
         let warnings = stated
             .chain(&self.tally.warnings)
             .chain(&lateness)
-            .map(|text| text.as_str().into())
+            .map(String::as_str)
+            .chain(self.segment.has_run_out.then_some(TOO_VARIED))
+            .map(Into::into)
             .collect();
         let covered_ns = self.all_windows(planned).iter().map(|(it, _)| total_ns(&[*it])).sum();
         self.markers.complete(NodeRow {

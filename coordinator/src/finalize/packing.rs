@@ -3,10 +3,12 @@
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use fleetprof_results::layout::binaries_folder;
+use fleetprof_results::layout::{binaries_folder, create_file, create_folder};
 use fleetprof_shared::batch::{Content, Module, names_in};
 use fleetprof_shared::digest::{Digest, Hasher};
 
@@ -58,13 +60,29 @@ pub fn pack_found_file(result: &Path, path: &Path) -> Result<Digest> {
     keep(path, result, &format!("{digest}-{name}")).map(|()| digest)
 }
 
+/// For a file that its node can no longer be asked for.
+pub fn pack_unless_cached(
+    result: &Path,
+    caches: &[PathBuf],
+    content: Content,
+    open: impl FnOnce() -> Option<Arc<File>>,
+) -> Result<()> {
+    let is_missing = Shelves::new(result, caches, Vec::new()).path_of(content).is_none();
+    let Some(file) = is_missing.then(open).flatten() else { return Ok(()) };
+    keep(
+        format!("/proc/self/fd/{}", file.as_raw_fd()).as_ref(),
+        result,
+        &content.digest.to_string(),
+    )
+}
+
 fn keep(path: &Path, result: &Path, name: &str) -> Result<()> {
     let folder = binaries_folder(result);
     let (kept, staged) = (folder.join(name), folder.join("copy.staged"));
     let copy = || {
-        fs::create_dir_all(&folder)?;
+        create_folder(&folder)?;
         // A copy and not a link, since the cache is private and a search folder is the user's.
-        io::copy(&mut File::open(path)?, &mut File::create(&staged)?)?;
+        io::copy(&mut File::open(path)?, &mut create_file(&staged)?)?;
         fs::rename(&staged, &kept)
     };
     if kept.exists() {

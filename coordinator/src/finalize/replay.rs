@@ -19,7 +19,7 @@ use super::names::{Names, Shelves};
 use super::node::NodeTrack;
 use super::parallel;
 use super::progress::{Progress, Work};
-use super::streams::{Closed, Streams};
+use super::streams::{Closed, MOST_ENTRIES, Streams};
 use crate::raw_log::{LogReader, NodeRecord, Record, SelectedNode};
 
 /// The log is taken in waves, whose batches are decoded at once and whose new frames are named at
@@ -39,6 +39,8 @@ pub struct Settings {
     pub progress: Arc<Progress>,
     /// For `finalize`: delete the raw log afterwards.
     pub discards_raw: bool,
+    /// In place of the limit on distinct stacks, which no test could reach.
+    pub most_entries: Option<usize>,
 }
 
 pub struct Replay {
@@ -77,7 +79,13 @@ impl Replay {
         let names = Names::open(result, Shelves::new(result, &settings.caches, search_dirs))?;
         let progress = settings.progress.clone();
         progress.update(|work| *work = Work::default());
-        let mut streams = Streams::create(result, &recording, names, progress.clone())?;
+        let mut streams = Streams::create(
+            result,
+            &recording,
+            names,
+            progress.clone(),
+            settings.most_entries.unwrap_or(MOST_ENTRIES),
+        )?;
 
         let (mut ahead, mut end) = (LogReader::open(result)?, FleetTime::NEVER);
         while let Some(record) = ahead.next_before(length)? {

@@ -2,15 +2,27 @@
 
 use anyhow::{Context, Result, ensure};
 use fleetprof_results::compact::{Origin, TextId};
-use fleetprof_shared::batch::{Batch, BatchKey, GeneratedCode, Module, Pid, Sample, Thread, Tid};
+use fleetprof_shared::batch::{
+    Batch, BatchKey, Caller, FileOffset, GeneratedCode, Module, Pid, Sample, StackStatus, Thread,
+    Tid,
+};
 use fleetprof_shared::collection::{CPU_CLOCK, OFF_CPU, RUN_QUEUE};
+use fleetprof_shared::limits::STACK_FRAMES;
 
 use super::frames::{FleetModule, FrameId};
 use super::names::BinaryId;
 use super::stacks::NodeId;
-use super::streams::Streams;
+use super::streams::{Agent, Streams};
 
 const UNDEFINED: &str = "a batch uses an ID that it lacks";
+
+/// An agent starts a new segment at a small part of this.
+const MOST_SEGMENT_ENTRIES: usize = 20_000_000;
+
+const UNKNOWN: &str = "[unknown]";
+
+pub const TOO_VARIED: &str = "the recording has too many distinct stacks, so later new ones keep only \
+                              their innermost frame; record for less long, or with --stacks none";
 
 /// What an event's weight is.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,6 +70,16 @@ pub struct Segment {
     modules: Vec<SegmentModule>,
     frames: Vec<FrameId>,
     stacks: Vec<NodeId>,
+    depths: Vec<u16>,
+    /// What the node has added to the fleet's tables, in all its segments.
+    added: Entries,
+    pub has_run_out: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Entries {
+    frames: usize,
+    stacks: usize,
 }
 
 impl Segment {
@@ -71,7 +93,7 @@ impl Segment {
         fleet: &mut Streams,
     ) -> Result<Vec<BinaryId>> {
         if key.sequence == 0 {
-            *self = Self::default();
+            *self = Self { added: self.added, has_run_out: self.has_run_out, ..Self::default() };
         } else {
             ensure!(self.expected.take() == Some(key), "a batch is missing from its spool");
         }
@@ -96,21 +118,14 @@ impl Segment {
             }
             Module::Generated(code) => SegmentModule::Generated(*code),
         }));
-        for frame in &batch.frames {
-            self.frames.push(
-                match *self.modules.get(frame.module as usize).context(UNDEFINED)? {
-                    SegmentModule::Known(module) => fleet.frames.id(module, frame.offset),
-                    SegmentModule::Generated(code) => {
-                        fleet.generated_frame((node, key.incarnation), code, frame.offset.0)
-                    }
-                },
-            );
-        }
-        for entry in &batch.stacks {
-            let frame = self.frames.get(entry.frame as usize);
-            let id = frame.and_then(|frame| fleet.stacks.node(entry.caller, *frame, &self.stacks));
-            self.stacks.push(id.context(UNDEFINED)?);
-        }
+        let entries =
+            self.threads.len() + self.modules.len() + self.frames.len() + self.stacks.len();
+        ensure!(
+            entries + self.events.len() <= MOST_SEGMENT_ENTRIES,
+            "a segment's dictionaries are over the limit"
+        );
+        self.add_frames((node, key.incarnation), batch, fleet)?;
+        self.add_stacks(batch, fleet)?;
         let resolves = |sample: &Sample| {
             (sample.thread as usize) < self.threads.len()
                 && (sample.event as usize) < self.events.len()
@@ -119,6 +134,56 @@ impl Segment {
         ensure!(batch.samples.iter().all(resolves), UNDEFINED);
         self.expected = key.sequence.checked_add(1).map(|sequence| BatchKey { sequence, ..key });
         Ok(binaries)
+    }
+
+    /// A node gets no more of a table than is left of it, so no one node can fill it.
+    fn add_frames(&mut self, agent: Agent, batch: &Batch, fleet: &mut Streams) -> Result<()> {
+        for frame in &batch.frames {
+            let (module, offset) =
+                match *self.modules.get(frame.module as usize).context(UNDEFINED)? {
+                    SegmentModule::Known(module) => (module, frame.offset),
+                    SegmentModule::Generated(code) => {
+                        fleet.generated_place(agent, code, frame.offset.0)
+                    }
+                };
+            let room = fleet.frames.room();
+            let id = if self.added.frames < room || fleet.frames.has(module, offset) {
+                fleet.frames.id(module, offset)
+            } else {
+                self.has_run_out = true;
+                let unknown = FleetModule::function(UNKNOWN, UNKNOWN, &mut fleet.texts);
+                fleet.frames.id(unknown, FileOffset(0))
+            };
+            self.added.frames += room - fleet.frames.room();
+            self.frames.push(id);
+        }
+        Ok(())
+    }
+
+    fn add_stacks(&mut self, batch: &Batch, fleet: &mut Streams) -> Result<()> {
+        for entry in &batch.stacks {
+            let frame = *self.frames.get(entry.frame as usize).context(UNDEFINED)?;
+            let (caller, depth) = match entry.caller {
+                Caller::Node(id) => (
+                    *self.stacks.get(id as usize).context(UNDEFINED)?,
+                    self.depths[id as usize] + 1,
+                ),
+                Caller::None(status) => (NodeId::root(status), 1),
+            };
+            ensure!(
+                usize::from(depth) <= STACK_FRAMES,
+                "a stack is deeper than the limit of {STACK_FRAMES} frames"
+            );
+            let room = fleet.stacks.room();
+            let id = fleet.stacks.node(caller, frame, self.added.stacks < room).or_else(|| {
+                self.has_run_out = true;
+                fleet.stacks.node(NodeId::root(StackStatus::Truncated), frame, true)
+            });
+            self.added.stacks += room - fleet.stacks.room();
+            self.stacks.push(id.context(UNDEFINED)?);
+            self.depths.push(depth);
+        }
+        Ok(())
     }
 
     /// For a sample of the batch that [`Self::extend`] has just accepted.

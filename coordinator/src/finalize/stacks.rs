@@ -6,7 +6,7 @@ use anyhow::Result;
 use fleetprof_results::StagedTable;
 use fleetprof_results::compact::{Leaf, StackWriter, Texts};
 use fleetprof_results::tables::WAIT_KINDS;
-use fleetprof_shared::batch::{Caller, StackStatus};
+use fleetprof_shared::batch::StackStatus;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::frames::{FrameId, Frames};
@@ -23,6 +23,12 @@ const UNUSED: u32 = u32::MAX;
 /// Stacks form a tree. Its first nodes are roots, one for each status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct NodeId(u32);
+
+impl NodeId {
+    pub fn root(status: StackStatus) -> Self {
+        Self(status as u32)
+    }
+}
 
 #[derive(Clone, Copy)]
 pub struct UsedStack {
@@ -49,11 +55,13 @@ pub struct Stacks {
     /// Numbered, but not written yet.
     fresh: Vec<NodeId>,
     table: StackWriter,
+    most: usize,
 }
 
 impl Stacks {
-    pub fn create(result: &Path, recording: &str) -> Result<Self> {
+    pub fn create(result: &Path, recording: &str, most: usize) -> Result<Self> {
         Ok(Self {
+            most,
             ids: FxHashMap::default(),
             nodes: vec![(NodeId(0), FrameId(0)); STATUSES.len()],
             numbers: vec![UNUSED; STATUSES.len()],
@@ -63,16 +71,17 @@ impl Stacks {
         })
     }
 
-    /// `known` gives the fleet's node for one of the segment's.
-    pub fn node(&mut self, caller: Caller, frame: FrameId, known: &[NodeId]) -> Option<NodeId> {
-        let caller = match caller {
-            Caller::Node(id) => *known.get(id as usize)?,
-            Caller::None(status) => NodeId(status as u32),
-        };
+    pub fn room(&self) -> usize {
+        self.most.saturating_sub(self.nodes.len())
+    }
+
+    /// `None` if it is new and may not be.
+    pub fn node(&mut self, caller: NodeId, frame: FrameId, may_be_new: bool) -> Option<NodeId> {
         // Most nodes come straight after their caller, and those need no entry in the map.
         let (next, new) = (NodeId(caller.0 + 1), NodeId(self.nodes.len() as u32));
         let id = match self.nodes.get(next.0 as usize) {
             Some(node) if !is_root(next) && *node == (caller, frame) => next,
+            _ if !may_be_new => return self.ids.get(&(caller, frame)).copied(),
             Some(_) => *self.ids.entry((caller, frame)).or_insert(new),
             None => new,
         };

@@ -12,12 +12,18 @@ use fleetprof_shared::batch::{
 };
 use rustc_hash::FxHashMap;
 
-use super::frames::{FleetModule, FrameId, Frames, Richness};
+use super::frames::{FleetModule, Frames, Richness};
 use super::names::Names;
 use super::progress::Progress;
 use super::runtimes::Runtimes;
 use super::stacks::Stacks;
 use super::tally::Tally;
+
+/// Nodes of the fleet's tree of stacks, at some 20 bytes each.
+pub const MOST_ENTRIES: usize = 64_000_000;
+
+/// A frame takes this many times as much memory.
+const STACKS_PER_FRAME: usize = 4;
 
 /// One run of one node's agent, by the node's index and the incarnation.
 pub type Agent = (usize, u32);
@@ -52,11 +58,12 @@ impl Streams {
         recording: &str,
         names: Names,
         progress: Arc<Progress>,
+        most_entries: usize,
     ) -> Result<Self> {
         Ok(Self {
             texts: Texts::default(),
-            frames: Frames::create(result, recording, names)?,
-            stacks: Stacks::create(result, recording)?,
+            frames: Frames::create(result, recording, names, most_entries / STACKS_PER_FRAME)?,
+            stacks: Stacks::create(result, recording, most_entries)?,
             samples: TableWriter::create(result, recording)?,
             counters: TableWriter::create(result, recording)?,
             concurrency: TableWriter::create(result, recording)?,
@@ -90,16 +97,19 @@ impl Streams {
         self.has_news_of_code || self.frames.names.could_do_better
     }
 
-    pub fn generated_frame(&mut self, agent: Agent, code: GeneratedCode, address: u64) -> FrameId {
-        let (module, offset) =
-            self.late_names.get(&(agent, code, address)).copied().unwrap_or_else(|| {
-                self.has_unnamed_code = true;
-                (
-                    FleetModule::function(ANONYMOUS_MODULE, ANONYMOUS_MODULE, &mut self.texts),
-                    FileOffset(0),
-                )
-            });
-        self.frames.id(module, offset)
+    pub fn generated_place(
+        &mut self,
+        agent: Agent,
+        code: GeneratedCode,
+        address: u64,
+    ) -> (FleetModule, FileOffset) {
+        self.late_names.get(&(agent, code, address)).copied().unwrap_or_else(|| {
+            self.has_unnamed_code = true;
+            (
+                FleetModule::function(ANONYMOUS_MODULE, ANONYMOUS_MODULE, &mut self.texts),
+                FileOffset(0),
+            )
+        })
     }
 
     /// A group that has room.

@@ -9,6 +9,8 @@ use super::names::{BinaryId, Names};
 use super::runtimes::{RuntimeTally, Runtimes};
 use super::stacks::Traits;
 
+const MOST_WARNINGS: usize = 1000;
+
 pub struct Tally {
     pub row: NodeRow,
     pub binaries: BTreeSet<BinaryId>,
@@ -43,6 +45,7 @@ impl Tally {
                 Loss::Throttle => add(&mut row.throttles, count),
                 Loss::Switch => add(&mut row.lost_switches, count),
                 Loss::Thinned => add(&mut row.thinned_waits, count),
+                Loss::Spared => add(&mut row.thinned_samples, count),
             }
         }
         for &(cpu, count) in &account.ring_losses {
@@ -58,6 +61,9 @@ impl Tally {
             if let Module::Binary(binary) = module {
                 self.warnings.extend(binary.warnings.iter().cloned());
             }
+        }
+        while self.warnings.len() > MOST_WARNINGS {
+            self.warnings.pop_last();
         }
     }
 

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use fleetprof_shared::clock::{FleetClock, Observation, RoundTrip};
-use fleetprof_shared::messages::{AgentHello, AgentRequest};
-use fleetprof_shared::net::{call, open_call};
+use fleetprof_shared::limits::{ANSWER_BYTES, MESSAGE_BYTES, tamed};
+use fleetprof_shared::messages::{AgentHello, AgentRequest, Progress, Pulled};
+use fleetprof_shared::net::open_call_within;
 use fleetprof_shared::time::NodeTime;
-use quinn::{Connection, RecvStream};
+use quinn::{Connection, RecvStream, SendStream};
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
@@ -45,12 +46,28 @@ impl NodeLink {
     }
 
     pub async fn call<T: DeserializeOwned>(&self, request: &AgentRequest) -> Result<T> {
-        timeout(CALL_LIMIT, call(&self.connection, request)).await?
+        Ok(self.open(request, ANSWER_BYTES).await?.0)
+    }
+
+    /// For the requests whose answers have batches.
+    pub async fn pull(&self, request: &AgentRequest) -> Result<Pulled> {
+        let (mut pulled, ..) = self.open::<Pulled>(request, MESSAGE_BYTES).await?;
+        let Progress { trouble, unmatched, .. } = &mut pulled.progress;
+        [trouble, unmatched].into_iter().flatten().for_each(|text| *text = tamed(text));
+        Ok(pulled)
+    }
+
+    async fn open<T: DeserializeOwned>(
+        &self,
+        request: &AgentRequest,
+        limit: usize,
+    ) -> Result<(T, SendStream, RecvStream)> {
+        timeout(CALL_LIMIT, open_call_within(&self.connection, request, limit)).await?
     }
 
     /// For a request that is answered with a stream of bytes.
     pub async fn download(&self, request: &AgentRequest) -> Result<RecvStream> {
-        let ((), _, incoming) = timeout(CALL_LIMIT, open_call(&self.connection, request)).await??;
+        let ((), _, incoming) = self.open(request, ANSWER_BYTES).await?;
         Ok(incoming)
     }
 
@@ -66,7 +83,7 @@ impl NodeLink {
 
     async fn burst(&self, clock: &FleetClock) -> Result<Observation> {
         let (wall_shift_ns, mut outgoing, mut incoming) =
-            open_call(&self.connection, &AgentRequest::Probe).await?;
+            open_call_within(&self.connection, &AgentRequest::Probe, ANSWER_BYTES).await?;
         let (mut trips, deadline) = (Vec::with_capacity(BURST), clock.now() + BURST_LIMIT);
         while trips.len() < BURST && (trips.len() < 2 || clock.now() < deadline) {
             let (mut answer, sent) = ([0; 8], clock.now());

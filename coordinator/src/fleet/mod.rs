@@ -3,6 +3,7 @@
 mod departures;
 pub mod hostlist;
 mod link;
+mod revocations;
 mod selection;
 
 use std::collections::{BTreeMap, HashMap};
@@ -13,6 +14,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use fleetprof_shared::digest::Digest;
 use fleetprof_shared::files::{read_if_present, write_private};
+use fleetprof_shared::limits::NODES;
 use fleetprof_shared::messages::{AgentHello, NodeFacts};
 use fleetprof_shared::names::{Labels, NodeName};
 use fleetprof_shared::problem::Problem;
@@ -23,6 +25,7 @@ use serde::{Deserialize, Serialize};
 use departures::Departures;
 pub use departures::review_period;
 pub use link::NodeLink;
+use revocations::Revocations;
 pub use selection::{Selection, choose};
 
 /// What is remembered of a node while it is away.
@@ -49,18 +52,21 @@ pub enum Presence {
     Unknown,
 }
 
-/// Its locks are taken in the order `saved`, `known`, `links`, `departures`.
+/// Its locks are taken in the order `saved`, `revocations`, `known`, `links`, `departures`.
 #[derive(Default)]
 pub struct Fleet {
     known: Mutex<BTreeMap<NodeName, KnownNode>>,
     links: Mutex<HashMap<NodeName, NodeLink>>,
     departures: Mutex<Departures>,
+    revocations: Mutex<Revocations>,
+    /// In place of the default limit.
+    most_nodes: Option<usize>,
     /// The file, and what it holds. An embedded coordinator has none.
     saved: Option<Mutex<(PathBuf, Vec<u8>)>>,
 }
 
 impl Fleet {
-    pub fn open(path: PathBuf) -> Result<Self> {
+    pub fn open(path: PathBuf, most_nodes: Option<usize>) -> Result<Self> {
         let bytes = read_if_present(&path)?.unwrap_or_else(|| b"{}".to_vec());
         let saved: BTreeMap<NodeName, SavedNode> =
             serde_json::from_slice(&bytes).with_context(|| {
@@ -74,6 +80,8 @@ impl Fleet {
             departures: Mutex::new(Departures::restore(departed)),
             known: Mutex::new(saved.into_iter().map(|(name, it)| (name, it.node)).collect()),
             links: Mutex::default(),
+            revocations: Revocations::open(path.with_file_name("revoked.json"))?.into(),
+            most_nodes,
             saved: Some(Mutex::new((path, bytes))),
         })
     }
@@ -81,7 +89,14 @@ impl Fleet {
     /// Binds the name to the key, if it is free. Blocks on the disk.
     pub fn admit(&self, hello: &AgentHello, key: Digest) -> Result<()> {
         let AgentHello { name, labels, allows_launch, facts, .. } = hello.clone();
-        let mut known = lock(&self.known);
+        let revocations = lock(&self.revocations);
+        revocations.check(&name, key)?;
+        let (mut known, most) = (lock(&self.known), self.most_nodes.unwrap_or(NODES));
+        ensure!(
+            known.len() < most || known.contains_key(&name),
+            "the fleet has {most} nodes, which is its limit; forget some with `fleetprof nodes forget`, \
+             or give `serve` a higher --max-nodes"
+        );
         ensure!(
             known.get(&name).is_none_or(|node| node.key == key),
             Problem::usage(format!(
@@ -92,20 +107,49 @@ impl Fleet {
         lock(&self.departures).admitted(&name, wall_clock_ns());
         let node = KnownNode { key, labels, allows_launch, facts };
         let changed = known.insert(name, node.clone()) != Some(node);
-        drop(known);
-        if changed { self.save() } else { Ok(()) }
+        drop((known, revocations));
+        // On a full disk its samples must still come in. It is saved at the next review.
+        if let Some(Err(error)) = changed.then(|| self.save()) {
+            tracing::warn!("{error:#}");
+        }
+        Ok(())
     }
 
-    /// Blocks on the disk.
+    pub fn knows(&self, name: &NodeName, key: Digest) -> bool {
+        lock(&self.known).get(name).is_some_and(|node| node.key == key)
+    }
+
+    /// Also lifts a revocation. Blocks on the disk.
     pub fn forget(&self, name: &NodeName) -> Result<()> {
-        let mut known = lock(&self.known);
-        if known.remove(name).is_none() {
-            return Err(
-                selection::unknown_nodes(&[name], &known, &selection::members(&known)).into()
-            );
+        let was_revoked = lock(&self.revocations).lift(name)?;
+        match self.remove(name) {
+            Err(unknown) if !was_revoked => Err(unknown.into()),
+            _ => self.save(),
         }
-        drop(known);
+    }
+
+    /// Shuts out the node's name and its key, at once. Blocks on the disk.
+    pub fn revoke(&self, name: &NodeName) -> Result<()> {
+        let mut revocations = lock(&self.revocations);
+        let key = match self.remove(name) {
+            Err(_) if revocations.names().contains(name) => return revocations.save(),
+            removed => removed?.key,
+        };
+        lock(&self.links).get(name).inspect(|link| link.close("this node has been revoked"));
+        revocations.add(name.clone(), key)?;
+        drop(revocations);
         self.save()
+    }
+
+    pub fn revoked(&self) -> Vec<NodeName> {
+        lock(&self.revocations).names()
+    }
+
+    fn remove(&self, name: &NodeName) -> Result<KnownNode, Problem> {
+        let mut known = lock(&self.known);
+        let removed = known.remove(name);
+        removed
+            .ok_or_else(|| selection::unknown_nodes(&[name], &known, &selection::members(&known)))
     }
 
     /// Notes who is away, and forgets those who have been for `limit`. Returns their names.
@@ -138,7 +182,11 @@ impl Fleet {
         known.iter().map(entry).collect()
     }
 
-    pub fn connect(&self, link: NodeLink) {
+    pub fn connect(&self, link: NodeLink, key: Digest) {
+        let known = lock(&self.known);
+        if known.get(&link.hello.name).is_none_or(|node| node.key != key) {
+            return link.close("this node was forgotten or revoked as it joined");
+        }
         let mut links = lock(&self.links);
         lock(&self.departures).connected(&link.hello.name);
         if let Some(earlier) = links.insert(link.hello.name.clone(), link) {

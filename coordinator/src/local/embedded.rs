@@ -18,7 +18,7 @@ use crate::api::Order;
 use crate::finalize::BinaryCache;
 use crate::fleet::Fleet;
 use crate::placement::{Carriers, Children, Interface, JobLauncher, Placement, nearest};
-use crate::server::{CONTROL_TICKET, Coordinator, Credentials, SNAPSHOTS, Store};
+use crate::server::{Audit, CONTROL_TICKET, Coordinator, Credentials, SNAPSHOTS, Store};
 
 /// How long a `stop` from another terminal gets to hear that the result is ready.
 const LINGER: Duration = Duration::from_secs(3);
@@ -33,6 +33,8 @@ pub struct Embedded {
     result: PathBuf,
     locks: Vec<File>,
     is_announced: bool,
+    /// It is left as a killed `record` would leave it, for `finalize` to complete.
+    is_unfinished: bool,
 }
 
 impl Embedded {
@@ -49,9 +51,9 @@ impl Embedded {
             .context("cannot make a cache for binaries; set XDG_CACHE_HOME to a folder of yours")?;
         let (store, address) =
             (Store::One(id.clone(), result.to_owned()), interface.to_bind(placement));
+        let (credentials, audit) = (Credentials::generate()?, Audit::default());
         let coordinator =
-            Coordinator::start(address, Credentials::generate()?, Fleet::default(), store, cache)
-                .await?;
+            Coordinator::start(address, credentials, Fleet::default(), store, cache, audit).await?;
         let (entry, lock) = Entry::create(id, result)?;
         Ok(Self {
             coordinator,
@@ -63,6 +65,7 @@ impl Embedded {
             result: result.to_owned(),
             locks: vec![lock],
             is_announced: false,
+            is_unfinished: false,
         })
     }
 
@@ -157,6 +160,9 @@ impl Embedded {
         while is_busy() && Instant::now() < deadline {
             sleep(Duration::from_millis(1)).await;
         }
+        let runner = self.coordinator.runner(&self.entry.id).filter(|_| result_is_kept);
+        self.is_unfinished =
+            runner.is_some_and(|it| !it.look(|machine, now| machine.state(now).is_over()));
         if let Some(manifest) =
             Manifest::read(&self.result).ok().filter(|_| self.is_announced && !result_is_kept)
         {
@@ -171,10 +177,12 @@ impl Embedded {
 impl Drop for Embedded {
     fn drop(&mut self) {
         self.children = Children::default();
-        let _ = fs::remove_file(self.result.join(CONTROL_TICKET));
         let _ = fs::remove_dir_all(self.result.join(SNAPSHOTS));
         let _ = fs::remove_file(self.entry.ticket());
-        let _ = fs::remove_dir_all(self.entry.scratch());
+        if !self.is_unfinished {
+            let _ = fs::remove_file(self.result.join(CONTROL_TICKET));
+            let _ = fs::remove_dir_all(self.entry.scratch());
+        }
         if !self.is_announced {
             self.entry.remove();
         }

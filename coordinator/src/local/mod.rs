@@ -3,5 +3,6 @@
 mod embedded;
 pub mod nearby;
 pub mod result_folder;
+pub mod salvage;
 
 pub use embedded::Embedded;

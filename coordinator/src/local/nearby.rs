@@ -145,7 +145,7 @@ pub fn as_abandoned(manifest: Manifest) -> Manifest {
     }
     Manifest {
         state: State::Failed,
-        error: Some("its `fleetprof record` was killed".into()),
+        error: Some("its `fleetprof record` was killed, or gave up".into()),
         ..manifest
     }
 }

@@ -2,10 +2,11 @@
 
 use std::fs;
 use std::io::ErrorKind;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use fleetprof_results::layout::{raw_folder, subfolders};
+use fleetprof_results::layout::{create_folder, raw_folder, subfolders};
 use fleetprof_results::manifest::MANIFEST;
 use fleetprof_shared::problem::Problem;
 
@@ -50,7 +51,10 @@ impl ClaimedFolder {
         let made =
             path.ancestors().take_while(|folder| !folder.exists()).map(Path::to_owned).collect();
         // Of two commands that get this far at once, only one can make `raw`.
-        match fs::create_dir_all(path).and_then(|()| fs::create_dir(raw_folder(path))) {
+        let claimed = (path.parent().map_or(Ok(()), fs::create_dir_all))
+            .and_then(|()| create_folder(path))
+            .and_then(|()| fs::DirBuilder::new().mode(0o700).create(raw_folder(path)));
+        match claimed {
             Ok(()) => Ok(Some(Self { path: path.to_owned(), made, kept: false })),
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(None),
             Err(error) => {

@@ -34,10 +34,10 @@ impl Children {
             ],
         };
         let mut this = Self::default();
-        for (index, name) in names.iter().enumerate() {
+        for name in &names {
             let mut agent = Command::new(std::env::current_exe()?);
             agent.args(["agent", "--allow-launch", "--name", name, "--ticket"]).arg(&ticket_path);
-            agent.arg("--state").arg(scratch.join(index.to_string()));
+            agent.arg("--state").arg(scratch.join(name));
             agent.args([
                 "--embedded-in",
                 &std::process::id().to_string(),

@@ -1,6 +1,5 @@
 //! `--job`: runs the launcher, with the ticket where each kind of launcher passes it on to its ranks.
 
-use std::fs::{self, File};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::Stdio;
@@ -8,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use fleetprof_agent::{Family, Signals, find_program};
-use fleetprof_results::layout::logs_folder;
+use fleetprof_results::layout::{create_file, create_folder, logs_folder};
 use fleetprof_shared::batch::Pid;
 use fleetprof_shared::clock::node_now;
 use fleetprof_shared::messages::OUTPUT_STREAMS;
@@ -33,10 +32,10 @@ impl JobLauncher {
     /// For a recording that has no terminal.
     pub fn keep_output_in(&mut self, result: &Path) -> Result<()> {
         let logs = logs_folder(result);
-        fs::create_dir_all(&logs)?;
+        create_folder(&logs)?;
         let [stdout, stderr] = OUTPUT_STREAMS.map(|stream| {
             let path = logs.join(format!("launcher.{stream}"));
-            File::create(&path).with_context(|| format!("cannot write {}", path.display()))
+            create_file(&path).with_context(|| format!("cannot write {}", path.display()))
         });
         self.0.stdin(Stdio::null()).stdout(stdout?).stderr(stderr?);
         Ok(())

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use fleetprof_shared::wire;
 
 use super::{EMPTY_LENGTH, Header, MAGIC, NodeRecord, Record, log_path};
@@ -20,12 +20,17 @@ impl LogReader {
         let path = log_path(result);
         let file = File::open(&path).with_context(|| format!("cannot open {}", path.display()))?;
         let reader = Self { file, position: EMPTY_LENGTH };
-        let known = reader.read(0, MAGIC.len())?.is_some_and(|magic| magic == MAGIC);
-        ensure!(
-            known,
-            "{} is not a raw log that this version of fleetprof can read",
-            path.display()
-        );
+        let magic = reader.read(0, MAGIC.len())?.unwrap_or_default();
+        if magic != MAGIC {
+            let format = magic.strip_prefix(&MAGIC[..MAGIC.len() - 2]).map(String::from_utf8_lossy);
+            let format = format.and_then(|format| format.trim().parse::<u32>().ok());
+            bail!(match (path.display(), format) {
+                (path, Some(format)) => format!(
+                    "{path} is in format {format} and this fleetprof reads up to format 1; upgrade it"
+                ),
+                (path, None) => format!("{path} is not a raw log, or is damaged"),
+            });
+        }
         Ok(reader)
     }
 

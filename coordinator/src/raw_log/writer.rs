@@ -1,21 +1,31 @@
 //! Appends to a raw log from a thread of its own. One sync covers all that waited for it.
+//!
+//! Records stay in memory until they are synced, so after a failure they can be written again.
 
-use std::fs::{self, File};
-use std::io::{self, BufWriter, Seek, SeekFrom, Write};
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom, Write};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use fleetprof_results::layout::raw_folder;
+use fleetprof_results::layout::{create_file, create_folder, raw_folder};
 use fleetprof_shared::problem::Problem;
 use tokio::sync::oneshot;
 
 use super::{MAGIC, NodeRecord, Record, log_path};
 
+/// More than this is synced without being asked for.
+const MOST_UNSYNCED: usize = 8 << 20;
+
+const RETRY: Duration = Duration::from_millis(250);
+
 enum Command {
     Append(Record),
     Sync(oneshot::Sender<Result<u64, Problem>>),
+    Write(oneshot::Sender<()>),
     Unlock(oneshot::Sender<()>),
 }
 
@@ -27,8 +37,9 @@ pub struct LogWriter {
 impl LogWriter {
     pub fn create(result: &Path) -> Result<Self> {
         let create = || -> io::Result<File> {
-            fs::create_dir_all(raw_folder(result))?;
-            let mut file = File::create_new(log_path(result))?;
+            create_folder(&raw_folder(result))?;
+            let mut file =
+                File::options().write(true).create_new(true).mode(0o600).open(log_path(result))?;
             keep_finalize_out(&file);
             file.write_all(MAGIC)?;
             File::open(raw_folder(result))?.sync_all()?;
@@ -52,10 +63,12 @@ impl LogWriter {
 
         if file.metadata()?.len() > length {
             file.seek(SeekFrom::Start(length))?;
-            io::copy(
-                &mut file,
-                &mut File::create(path.with_extension(format!("torn-at-{length}")))?,
-            )?;
+            let torn = create_file(&path.with_extension(format!("torn-at-{length}")));
+            match torn.and_then(|mut torn| io::copy(&mut file, &mut torn)) {
+                // It was never acknowledged, so its node still has it.
+                Err(error) if error.kind() == io::ErrorKind::StorageFull => {}
+                copied => drop(copied?),
+            }
             file.set_len(length)?;
         }
         // The process that wrote the last records may not have lived to sync them.
@@ -67,10 +80,11 @@ impl LogWriter {
     fn start(mut file: File, path: PathBuf) -> Result<Self> {
         let (commands, received) = mpsc::channel();
         let synced = Arc::new(AtomicU64::new(file.stream_position()?));
-        let length = synced.clone();
+        let (written, unsynced, failure) = Default::default();
+        let appender = Appender { file, path, synced: synced.clone(), unsynced, written, failure };
         std::thread::Builder::new()
             .name("raw-log".into())
-            .spawn(move || write_loop(file, &path, &received, &length))?;
+            .spawn(move || appender.run(&received))?;
         Ok(Self { commands, synced })
     }
 
@@ -88,6 +102,23 @@ impl LogWriter {
                 .await
                 .unwrap_or_else(|_| Err(Problem::failure("the raw log's writer has stopped")))
         }
+    }
+
+    /// Resolves once everything appended so far would outlast this process, if the disk takes it.
+    pub async fn written(&self) {
+        let (done, written) = oneshot::channel();
+        let _ = self.commands.send(Command::Write(done));
+        let _ = written.await;
+    }
+
+    /// Syncs and releases, for a caller that has no runtime.
+    pub fn close(self) -> Result<()> {
+        let ((synced, length), (unlocked, is_unlocked)) = (oneshot::channel(), oneshot::channel());
+        let _ = self.commands.send(Command::Sync(synced));
+        let length = length.blocking_recv();
+        let _ = self.commands.send(Command::Unlock(unlocked));
+        is_unlocked.blocking_recv()?;
+        Ok(length?.map(drop)?)
     }
 
     /// Lets `finalize` have the log. Call it once nothing more will be appended.
@@ -108,44 +139,73 @@ fn keep_finalize_out(log: &File) {
     let _ = log.lock();
 }
 
-fn write_loop(file: File, path: &Path, commands: &mpsc::Receiver<Command>, synced: &AtomicU64) {
-    let mut file = BufWriter::new(file);
-    // After one failure nothing more is written: what a failed sync left is unknown.
-    let mut length: io::Result<u64> = Ok(synced.load(Ordering::Acquire));
-    while let Ok(first) = commands.recv() {
-        let mut waiting = Vec::new();
-        for command in [first].into_iter().chain(commands.try_iter()) {
-            match command {
-                Command::Append(record) => {
-                    length = length.and_then(|length| Ok(length + write(&mut file, &record)?))
+struct Appender {
+    file: File,
+    path: PathBuf,
+    synced: Arc<AtomicU64>,
+    /// All that follows the synced length, and how much of it the file has been given.
+    unsynced: Vec<u8>,
+    written: usize,
+    failure: Option<(Problem, Instant)>,
+}
+
+impl Appender {
+    fn run(mut self, commands: &mpsc::Receiver<Command>) {
+        while let Ok(first) = commands.recv() {
+            let (mut for_sync, mut for_write) = (Vec::new(), Vec::new());
+            for command in [first].into_iter().chain(commands.try_iter()) {
+                match command {
+                    Command::Append(record) => encode(&record, &mut self.unsynced),
+                    Command::Sync(done) => for_sync.push(done),
+                    Command::Write(done) => for_write.push(done),
+                    Command::Unlock(done) => drop((self.file.unlock(), done.send(()))),
                 }
-                Command::Sync(done) => waiting.push(done),
-                Command::Unlock(done) => drop((file.get_ref().unlock(), done.send(()))),
             }
+            let mut outcome = self.attempt(Self::write);
+            drop(for_write);
+            if !for_sync.is_empty() || self.unsynced.len() > MOST_UNSYNCED {
+                outcome = outcome.and_then(|()| self.attempt(Self::sync));
+            }
+            let length = outcome.map(|()| self.synced.load(Ordering::Acquire));
+            for_sync.into_iter().for_each(|done| drop(done.send(length.clone())));
         }
-        length = length.and_then(|length| {
-            file.flush()?;
-            if !waiting.is_empty() && length > synced.load(Ordering::Acquire) {
-                file.get_ref().sync_data()?;
-                synced.store(length, Ordering::Release);
-            }
-            Ok(length)
-        });
-        let failure = |error| Problem::failure(format!("cannot write {}: {error}", path.display()));
-        waiting
-            .into_iter()
-            .for_each(|done| drop(done.send(length.as_ref().copied().map_err(failure))));
+    }
+
+    fn attempt(&mut self, step: fn(&mut Self) -> io::Result<()>) -> Result<(), Problem> {
+        self.failure.take_if(|(_, at)| at.elapsed() >= RETRY);
+        if let Some(Err(error)) = self.failure.is_none().then(|| step(self)) {
+            let problem =
+                Problem::failure(format!("cannot write {}: {error}", self.path.display()));
+            self.failure = Some((problem, Instant::now()));
+        }
+        self.failure.clone().map_or(Ok(()), |(problem, _)| Err(problem))
+    }
+
+    fn write(&mut self) -> io::Result<()> {
+        let offset = self.synced.load(Ordering::Acquire) + self.written as u64;
+        self.file.write_all_at(&self.unsynced[self.written..], offset)?;
+        self.written = self.unsynced.len();
+        Ok(())
+    }
+
+    fn sync(&mut self) -> io::Result<()> {
+        // What a failed sync leaves is unknown, so then all of it is written again.
+        if std::mem::take(&mut self.written) > 0 {
+            self.file.sync_data()?;
+            let length = std::mem::take(&mut self.unsynced).len();
+            self.synced.fetch_add(length as u64, Ordering::Release);
+        }
+        Ok(())
     }
 }
 
-fn write(file: &mut impl Write, record: &Record) -> io::Result<u64> {
-    let mut body = serde_json::to_vec(record)?;
+fn encode(record: &Record, log: &mut Vec<u8>) {
+    let mut body = serde_json::to_vec(record).expect("a record is plain data");
     body.push(b'\n');
     if let Record::Node(_, NodeRecord::Batch { bytes, .. }) = record {
         body.extend(bytes);
     }
-    file.write_all(&(body.len() as u32).to_le_bytes())?;
-    file.write_all(&crc32fast::hash(&body).to_le_bytes())?;
-    file.write_all(&body)?;
-    Ok(8 + body.len() as u64)
+    log.extend((body.len() as u32).to_le_bytes());
+    log.extend(crc32fast::hash(&body).to_le_bytes());
+    log.extend(body);
 }

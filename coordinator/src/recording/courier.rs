@@ -1,14 +1,16 @@
 //! Carries one call to a node over QUIC, and brings back its reply.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use fleetprof_results::layout::logs_folder;
+use fleetprof_results::layout::{create_folder, logs_folder};
 use fleetprof_shared::batch::{BatchKey, Module, names_in};
 use fleetprof_shared::clock::FleetClock;
+use fleetprof_shared::limits::{Breach, tamed};
 use fleetprof_shared::messages::{AgentRequest, OUTPUT_STREAMS, Peek, Pull, Pulled};
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::problem::Problem;
@@ -17,6 +19,9 @@ use fleetprof_shared::threads::blocking;
 use super::{Call, Reply};
 use crate::finalize::BinaryCache;
 use crate::fleet::NodeLink;
+
+/// For each output stream of a node, whatever its agent allows.
+const OUTPUT_BYTES: u64 = 16 << 30;
 
 pub struct Courier {
     pub id: RecordingId,
@@ -36,10 +41,22 @@ impl Courier {
             Call::Pull { acknowledged, keep } => {
                 self.pull(link, acknowledged, keep).await.map(Reply::Pulled)
             }
+            Call::Inquire => {
+                let request = AgentRequest::Pull(id, Pull { is_full: true, ..Pull::default() });
+                // Its output was not asked for, so there may be more.
+                let inquired = |pulled| Pulled { batches: Vec::new(), more_output: true, ..pulled };
+                link.pull(&request).await.map(inquired).map(Reply::Pulled)
+            }
             Call::Release => link.call(&AgentRequest::Release(id)).await.map(|()| Reply::Released),
         };
         reply.unwrap_or_else(|error| match error.downcast::<Problem>() {
-            Ok(problem) => Reply::Refused(problem),
+            Ok(problem) => Reply::Refused(Problem::new(problem.kind, tamed(&problem.message))),
+            Err(error) if error.is::<Breach>() => {
+                tracing::warn!(node = %link.hello.name, recording = %self.id, "refused: {error:#}");
+                Reply::Refused(Problem::failure(tamed(&format!(
+                    "its agent was refused: {error:#}"
+                ))))
+            }
             Err(error) => {
                 tracing::debug!(node = %link.hello.name, "a call failed: {error:#}");
                 Reply::Failed
@@ -61,13 +78,16 @@ impl Courier {
                 .await?;
         let request = AgentRequest::Pull(
             self.id.clone(),
-            Pull { acknowledged, output_offsets: keep.then_some(lengths) },
+            Pull { acknowledged, output_offsets: keep.then_some(lengths), is_full: false },
         );
-        let mut pulled: Pulled = link.call(&request).await?;
+        let mut pulled = link.pull(&request).await?;
         let output = std::mem::take(&mut pulled.output);
         if output.iter().any(|bytes| !bytes.is_empty()) {
-            let write =
-                move || logs.iter().zip(output).try_for_each(|(path, bytes)| append(path, &bytes));
+            let write = move || {
+                let is_within = lengths.iter().all(|length| *length < OUTPUT_BYTES);
+                anyhow::ensure!(is_within, "it is over the limit of {} GiB", OUTPUT_BYTES >> 30);
+                logs.iter().zip(output).try_for_each(|(path, bytes)| append(path, &bytes))
+            };
             if let Err(error) = blocking(write).await {
                 pulled.more_output = false;
                 pulled
@@ -83,7 +103,7 @@ impl Courier {
     }
 
     pub async fn peek(&self, link: &NodeLink, peek: Peek) -> Result<Pulled> {
-        let pulled = link.call(&AgentRequest::Peek(self.id.clone(), peek)).await?;
+        let pulled = link.pull(&AgentRequest::Peek(self.id.clone(), peek)).await?;
         self.fetch_binaries(link, &pulled).await.map(|()| pulled)
     }
 
@@ -91,9 +111,7 @@ impl Courier {
     async fn fetch_binaries(&self, link: &NodeLink, pulled: &Pulled) -> Result<()> {
         // A batch that cannot be read is logged all the same, and finalization reports it.
         let batches = pulled.batches.iter();
-        let modules: Vec<_> =
-            batches.flat_map(|(_, bytes)| names_in(bytes).unwrap_or_default().0).collect();
-        for module in modules {
+        for module in batches.flat_map(|(_, bytes)| names_in(bytes).unwrap_or_default().0) {
             let Module::Binary(binary) = module else { continue };
             for (path, content) in binary.files().collect::<Vec<_>>() {
                 if let Err(error) = self.cache.ensure(link, &self.id, content).await {
@@ -108,8 +126,8 @@ impl Courier {
 
 fn append(path: &PathBuf, bytes: &[u8]) -> Result<()> {
     let write = || {
-        fs::create_dir_all(path.parent().unwrap_or(path))?;
-        File::options().create(true).append(true).open(path)?.write_all(bytes)
+        create_folder(path.parent().unwrap_or(path))?;
+        File::options().create(true).append(true).mode(0o600).open(path)?.write_all(bytes)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }

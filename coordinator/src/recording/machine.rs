@@ -54,6 +54,9 @@ pub struct Recording {
     pub(super) wrapping_up: bool,
     /// The log has something that the tables lack.
     pub(super) tables_are_stale: bool,
+    /// Why the log cannot be written just now, and why the tables cannot.
+    pub(super) log_blockage: Option<String>,
+    pub(super) table_blockage: Option<String>,
     actions: Vec<Action>,
 }
 
@@ -73,6 +76,8 @@ impl Recording {
             slurm_may_go_on: true,
             wrapping_up: false,
             tables_are_stale: true,
+            log_blockage: None,
+            table_blockage: None,
             actions: Vec::new(),
         }
     }
@@ -157,6 +162,14 @@ impl Recording {
         }
     }
 
+    /// While the log cannot be synced, nodes keep their batches and the result waits for them.
+    pub fn log_synced(&mut self, now: FleetTime, outcome: Result<(), Problem>) {
+        match outcome {
+            Err(problem) if self.timeline.is_none() => self.fail(now, problem),
+            outcome => self.log_blockage = outcome.err().map(|problem| problem.message),
+        }
+    }
+
     pub fn wrapped_up(&mut self, outcome: Result<(), Problem>) {
         self.wrapping_up = false;
         self.failure = self.failure.take().or(outcome.err());
@@ -229,6 +242,8 @@ impl Recording {
         let pace = PACE.max(PACE_PER_NODE * self.members.len() as u32);
         let probe_gap = match &self.timeline {
             Some(timeline) if timeline.has_ended(now) => Duration::MAX,
+            // Knots pile up in memory meanwhile.
+            Some(_) if self.log_blockage.is_some() => SCHEDULED_PROBE_GAP,
             Some(timeline) if now + pace * 3 < timeline.start() => SCHEDULED_PROBE_GAP,
             Some(timeline)
                 if !timeline.may_sample_during(Span::new(now - pace, now + pace * 3)) =>
@@ -244,6 +259,7 @@ impl Recording {
             probe_gap,
             ended: self.has_ended(now),
             discarding: self.is_discarding(),
+            is_blocked: self.log_blockage.is_some(),
             called_off: self.timeline.is_none() && self.is_discarding(),
         }
     }

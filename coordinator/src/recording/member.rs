@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use fleetprof_shared::batch::BatchKey;
 use fleetprof_shared::clock::ClockFit;
-use fleetprof_shared::messages::{Armed, Assignment, CommandState, Pulled};
+use fleetprof_shared::messages::{Armed, Assignment, CommandState, Pulled, Totals};
 use fleetprof_shared::names::NodeName;
 use fleetprof_shared::plan::Plan;
+use fleetprof_shared::problem::Problem;
 use fleetprof_shared::time::FleetTime;
 
 use super::held_knots::HeldKnots;
@@ -20,6 +21,12 @@ const RESTEER: Duration = Duration::from_secs(10);
 
 /// A node that is connected but hands over nothing gets at least this long after the end.
 const STALLED_AFTER: Duration = Duration::from_secs(30);
+
+/// Under `--keep-last`, knots are logged for this long after a batch, to enclose it.
+const SHIPPING: Duration = Duration::from_secs(10);
+
+/// An agent keeps to the data limit itself. One that is this far past it is refused.
+const EXCESS_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Step {
@@ -44,6 +51,8 @@ pub(super) struct Situation<'a> {
     pub discarding: bool,
     /// It ended without ever starting.
     pub called_off: bool,
+    /// The log has no room, so pulls only inquire.
+    pub is_blocked: bool,
 }
 
 #[derive(Debug)]
@@ -66,6 +75,7 @@ pub(super) struct Member {
     /// The samples, and those lost, of its earlier agents.
     counted_before: (u64, u64),
     stored: Option<BatchKey>,
+    stored_bytes: u64,
     /// The boot that is connected, while one is.
     connected_boot: Option<String>,
     /// When it went offline, or last handed over a batch.
@@ -99,6 +109,7 @@ impl Member {
             expects_successor: false,
             counted_before: (0, 0),
             stored: None,
+            stored_bytes: 0,
             connected_boot: None,
             quiet_since: now,
             step: Step::Arm,
@@ -123,7 +134,10 @@ impl Member {
                 self.armed = Some(armed);
             }
             NodeRecord::Knot(knot) => self.clock = ClockFit::after(knot),
-            NodeRecord::Batch { key, .. } => self.stored = Some(key),
+            NodeRecord::Batch { key, bytes } => {
+                self.stored = Some(key);
+                self.stored_bytes += bytes.len() as u64;
+            }
             NodeRecord::Outcome(outcome) => self.outcome = outcome,
         }
     }
@@ -233,7 +247,8 @@ impl Member {
                 records.extend(
                     (self.outcome != before).then(|| NodeRecord::Outcome(self.outcome.clone())),
                 );
-                let has_shipped = self.stored.is_some() || self.outcome.all_stored;
+                let is_shipping = self.stored.is_some() && now < self.quiet_since + SHIPPING;
+                let has_shipped = is_shipping || self.outcome.all_stored;
                 return self.held_knots.sift(records, has_shipped, situation);
             }
         }
@@ -267,6 +282,10 @@ impl Member {
                 records.extend(self.clock.observe(seen).map(NodeRecord::Knot));
                 self.pull_next(situation);
             }
+            Reply::Pulled(_) if self.is_past_limit(situation.plan) => {
+                self.outcome.refusal = Some(Problem::failure("its agent ignored the --data-limit"));
+                self.step = Step::Release;
+            }
             Reply::Pulled(pulled) => records = self.take_pull(pulled, situation),
             Reply::Released => self.step = Step::Rest,
             // Pulling must not wait on a clock that cannot be probed, once it has one knot.
@@ -278,19 +297,30 @@ impl Member {
         records
     }
 
+    fn is_past_limit(&self, plan: &Plan) -> bool {
+        plan.timing.keep_last.is_none()
+            && self.stored_bytes > plan.limits.data_bytes.saturating_add(EXCESS_BYTES)
+    }
+
     fn take_pull(&mut self, pulled: Pulled, situation: Situation<'_>) -> Vec<NodeRecord> {
         let mut records = Vec::new();
         for (key, bytes) in pulled.batches {
             if self.stored < Some(key) {
                 (self.stored, self.quiet_since) = (Some(key), situation.now);
+                self.stored_bytes += bytes.len() as u64;
                 records.push(NodeRecord::Batch { key, bytes });
             }
         }
         let progress = pulled.progress;
-        self.samples = self.samples.max(self.counted_before.0 + progress.samples);
-        self.lost_samples = self.lost_samples.max(self.counted_before.1 + progress.lost_samples);
+        // Small enough to add up over any fleet.
+        let [samples, lost] = [progress.samples, progress.lost_samples].map(|it| it.min(1 << 44));
+        self.samples = self.samples.max(self.counted_before.0 + samples);
+        self.lost_samples = self.lost_samples.max(self.counted_before.1 + lost);
         self.is_vacant = progress.is_vacant;
-        self.pull_again |= pulled.more_batches || pulled.more_output;
+        match situation.is_blocked {
+            true => self.quiet_since = situation.now,
+            false => self.pull_again |= pulled.more_batches || pulled.more_output,
+        }
         self.output_is_stored = progress.command.is_over() && !pulled.more_output;
         self.outcome.command = progress.command;
         self.outcome.trouble = self.outcome.trouble.take().or(progress.trouble);
@@ -354,7 +384,14 @@ impl Member {
                 may_begin: !situation.ended
                     && (self.outcome.command == CommandState::Held || self.expects_successor),
                 keep_last: situation.plan.timing.keep_last,
-                next_incarnation: self.stored.map_or(0, |key| key.incarnation + 1),
+                next_incarnation: self.stored.map_or(0, |key| key.incarnation.saturating_add(1)),
+                limits: situation.plan.limits,
+                may_resume: !situation.ended && !self.outcome.all_stored,
+                so_far: Totals {
+                    samples: self.samples,
+                    lost_samples: self.lost_samples,
+                    bytes: self.stored_bytes,
+                },
             })),
             Step::Probe => Call::Probe,
             Step::Pull => Call::Pull { acknowledged: self.stored, keep: !situation.discarding },

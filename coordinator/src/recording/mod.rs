@@ -59,6 +59,19 @@ pub enum Call {
     },
     /// Must not be sent before the log is synced.
     Release,
+    /// A pull that acknowledges nothing and takes nothing.
+    Inquire,
+}
+
+impl Call {
+    /// What to send in its place if the log cannot be synced.
+    pub fn unsynced(self) -> Option<Self> {
+        match self {
+            Self::Pull { .. } => Some(Self::Inquire),
+            Self::Release => None,
+            other => Some(other),
+        }
+    }
 }
 
 #[derive(Debug)]

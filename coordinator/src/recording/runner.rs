@@ -28,6 +28,9 @@ const TICK: Duration = Duration::from_millis(25);
 /// A tick looks at every node, so in a large fleet events share one.
 const TICK_GAP_PER_NODE: Duration = Duration::from_micros(2);
 
+/// A disk that is stalled must not make the nodes late.
+const START_PATIENCE: Duration = Duration::from_millis(100);
+
 pub struct Runner {
     pub(super) courier: Courier,
     /// The lock is never held across I/O, and orders the machine's actions.
@@ -39,6 +42,7 @@ pub struct Runner {
     wants_tick: Notify,
     ticked: Notify,
     has_returned: AtomicBool,
+    has_written_start: AtomicBool,
 }
 
 struct Live {
@@ -77,8 +81,10 @@ impl Runner {
             snapshot_of: None,
             finalized: !header.plan.output.no_finalize,
         };
-        manifest.write(&result)?;
+        // The header comes first, so that a folder with a manifest can always be carried on.
         log.append(Record::Header(Box::new(header.clone())));
+        tokio::runtime::Handle::current().block_on(log.written());
+        manifest.write(&result)?;
         let machine = Recording::new(&header, header.clock.now());
         Self::assemble(result, header, machine, log, manifest, cache)
     }
@@ -87,9 +93,11 @@ impl Runner {
     pub fn reopen(result: PathBuf, cache: Arc<BinaryCache>) -> Result<Self> {
         let log = LogWriter::lock(&result)?;
         // Without an exit status it is reopened at the next start too, should this one be cut short.
-        let manifest = Manifest { exit_status: None, cut_at: None, ..Manifest::read(&result)? };
-        manifest.write(&result)?;
-        let mut reader = LogReader::open(&result)?;
+        let (saved, mut reader) = (Manifest::read(&result)?, LogReader::open(&result)?);
+        let manifest = Manifest { exit_status: None, cut_at: None, ..saved.clone() };
+        if manifest != saved {
+            manifest.write(&result)?;
+        }
         let mut header = reader.header()?;
         header.clock = header.clock.resumed();
         let mut machine = Recording::new(&header, header.clock.now());
@@ -133,6 +141,7 @@ impl Runner {
             wants_tick: Notify::new(),
             ticked: Notify::new(),
             has_returned: AtomicBool::new(false),
+            has_written_start: AtomicBool::new(false),
         })
     }
 
@@ -234,8 +243,19 @@ impl Runner {
     }
 
     /// Resolves once everything decided so far is on disk.
-    pub async fn synced(&self) -> Result<(), Problem> {
-        self.log.sync().await.map(drop)
+    pub async fn synced(self: &Arc<Self>) -> Result<(), Problem> {
+        let outcome = self.log.sync().await.map(drop);
+        self.drive(|live, now| {
+            match (&live.machine.log_blockage, &outcome) {
+                (None, Err(problem)) => {
+                    tracing::info!(recording = %self.id(), "waiting: {problem}")
+                }
+                (Some(_), Ok(())) => tracing::info!(recording = %self.id(), "going on"),
+                _ => {}
+            }
+            live.machine.log_synced(now, outcome.clone());
+        });
+        outcome
     }
 
     pub fn index_of(&self, name: &NodeName) -> Option<usize> {
@@ -303,6 +323,7 @@ impl Runner {
                         AgentRequest::Steer(self.id().clone(), steering),
                     );
                     tokio::spawn(async move {
+                        runner.write_start().await;
                         let heard_at = async { link?.call(&request).await.ok() }.await;
                         runner.deliver(node, Event::Steered { revision, heard_at });
                     });
@@ -314,16 +335,24 @@ impl Runner {
         outcome
     }
 
+    /// Once a node has heard of the start, a restart must find it in the log.
+    async fn write_start(&self) {
+        if !self.has_written_start.load(Ordering::Acquire) {
+            let _ = timeout(START_PATIENCE, self.log.written()).await;
+            self.has_written_start.store(true, Ordering::Release);
+        }
+    }
+
     async fn call(self: Arc<Self>, node: usize, link: Option<NodeLink>, call: Call) {
         let acknowledges = matches!(call, Call::Pull { .. } | Call::Release)
             && self.look(|machine, _| machine.final_state() == State::Finished);
-        let reply = match (if acknowledges { self.synced().await } else { Ok(()) }, link) {
-            (Ok(()), Some(link)) => self.courier.carry(&link, call).await,
-            (Ok(()), None) => Reply::Failed,
-            (Err(problem), _) => {
-                self.change(|machine, now| machine.fail(now, problem));
-                Reply::Failed
-            }
+        let call = match acknowledges && self.synced().await.is_err() {
+            true => call.unsynced(),
+            false => Some(call),
+        };
+        let reply = match link.zip(call) {
+            Some((link, call)) => self.courier.carry(&link, call).await,
+            None => Reply::Failed,
         };
         self.deliver(node, Event::Replied(reply));
     }

@@ -104,6 +104,7 @@ impl Recording {
                 + usize::from(self.awaits_launcher()),
             upcoming: self.upcoming(now),
             finalization: None,
+            blockage: self.log_blockage.clone().or(self.table_blockage.clone()),
             failure: self.failure.clone(),
             exit_status: self.is_settled(now).then(|| self.exit_status()),
         }

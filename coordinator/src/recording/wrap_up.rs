@@ -1,28 +1,53 @@
 //! What a runner leaves in the result folder: the tables, or nothing, and the manifest.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use fleetprof_results::layout::{logs_folder, raw_folder};
 use fleetprof_results::manifest::{Manifest, State};
+use fleetprof_shared::files::is_out_of_space;
 use fleetprof_shared::problem::Problem;
 use fleetprof_shared::threads::blocking;
+use tokio::time::sleep;
 
 use super::Runner;
 use crate::finalize::remove_folder;
 
+const RETRY: Duration = Duration::from_secs(1);
+
+/// Each attempt replays the whole log.
+const REST_PER_ATTEMPT: u32 = 4;
+
 impl Runner {
+    /// A full disk is waited out.
     pub(super) async fn wrap_up(self: Arc<Self>, publish: bool) {
-        let work = async {
-            if publish {
-                self.synced().await?;
-                self.finalizer.publish().await?;
+        let outcome = loop {
+            let began = Instant::now();
+            if !publish || self.synced().await.is_ok() {
+                match self.write_out(publish).await {
+                    Err(error) if publish && is_out_of_space(&error) => {
+                        self.change(|machine, _| {
+                            machine.table_blockage = Some(format!("{error:#}"))
+                        });
+                    }
+                    outcome => break outcome.map_err(Problem::from),
+                }
             }
-            self.discard_if_unwanted().await?;
-            self.save_manifest(true).await
+            sleep(RETRY.max(began.elapsed() * REST_PER_ATTEMPT)).await;
         };
-        let outcome = work.await.map_err(Problem::from);
-        self.change(|machine, _| machine.wrapped_up(outcome));
+        self.change(|machine, _| {
+            machine.table_blockage = None;
+            machine.wrapped_up(outcome);
+        });
+    }
+
+    async fn write_out(&self, publish: bool) -> Result<()> {
+        if publish {
+            self.finalizer.publish().await?;
+        }
+        self.discard_if_unwanted().await?;
+        self.save_manifest(true).await
     }
 
     /// A failed recording keeps its raw log, unless it never started.

@@ -1,6 +1,9 @@
 //! The coordinator. `serve` and a plain `record` run the same one.
 
+mod access;
+mod audit;
 mod credentials;
+mod diagnosis;
 mod door;
 mod job;
 pub mod monitoring;
@@ -27,7 +30,9 @@ use fleetprof_shared::plan::When;
 use fleetprof_shared::problem::Problem;
 use fleetprof_shared::threads::{blocking, lock};
 use quinn::Endpoint;
+use serde_json::json;
 
+pub use audit::{Actor, Audit};
 pub use credentials::Credentials;
 pub use store::{
     CONTROL_TICKET, SNAPSHOTS, Store, files_of, listed, require_finished, stored_statuses,
@@ -45,6 +50,9 @@ pub struct Coordinator {
     endpoint: Endpoint,
     pub credentials: Credentials,
     pub fleet: Fleet,
+    audit: Audit,
+    /// For a bug report.
+    pub settings: OnceLock<Vec<(&'static str, String)>>,
     store: Store,
     cache: Arc<BinaryCache>,
     active: Mutex<HashMap<RecordingId, Arc<Runner>>>,
@@ -68,11 +76,14 @@ impl Coordinator {
         fleet: Fleet,
         store: Store,
         cache: BinaryCache,
+        audit: Audit,
     ) -> Result<Arc<Self>> {
         let coordinator = Arc::new(Self {
             endpoint: listen(address, &credentials.identity)?,
             credentials,
             fleet,
+            audit,
+            settings: OnceLock::new(),
             store,
             cache: Arc::new(cache),
             active: Mutex::default(),
@@ -105,7 +116,7 @@ impl Coordinator {
         lock(&self.active).get(id).cloned()
     }
 
-    async fn create(self: &Arc<Self>, order: Order) -> Result<Arc<Runner>> {
+    async fn create(self: &Arc<Self>, order: Order, actor: &Actor) -> Result<Arc<Runner>> {
         let clock = FleetClock::anchor_now();
         let created = clock.now();
         let _opening = self.opening.lock().await;
@@ -125,6 +136,14 @@ impl Coordinator {
             false => self.nodes_for(&order)?,
         };
         let (result, cache) = (self.store.folder_for_new(&order.id)?, self.cache.clone());
+        let details = json!({
+            "recording": order.id,
+            "schedule": order.schedule,
+            "target": order.plan.target.words(),
+            "nodes": Vec::from_iter(nodes.iter().map(|node| &node.name)),
+            "command_line": order.command_line,
+        });
+        self.audit.require(actor, "record", details).await?;
         let header = Header {
             id: order.id,
             plan: order.plan,
@@ -225,8 +244,11 @@ impl Coordinator {
 
     /// A node is back with a recording that is over here. Its samples still belong in the result.
     async fn settle_leftover(self: &Arc<Self>, link: &NodeLink, id: &RecordingId) {
-        self.reopen(id).await;
-        if !self.store.wants_samples(id) && self.runner(id).is_none() {
+        let is_stranger = self.store.leaves_out(id, &link.hello.name);
+        if !is_stranger {
+            self.reopen(id).await;
+        }
+        if is_stranger || (!self.store.wants_samples(id) && self.runner(id).is_none()) {
             let _ = link.call::<()>(&AgentRequest::Release(id.clone())).await;
         }
     }

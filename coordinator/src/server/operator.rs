@@ -6,9 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use fleetprof_results::manifest::{Manifest, State};
 use fleetprof_shared::clock::{ClockFit, FleetClock};
-use fleetprof_shared::collection::{BASIC_CHECK, Checkup, Collection};
 use fleetprof_shared::messages::AgentRequest;
-use fleetprof_shared::names::{NodeName, RecordingId};
+use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::net::{answer, receive};
 use fleetprof_shared::plan::When;
 use fleetprof_shared::problem::{OWN_FAILURE, Problem};
@@ -16,13 +15,16 @@ use fleetprof_shared::threads::blocking;
 use fleetprof_shared::time::{FleetTime, wall_clock_ns};
 use quinn::{RecvStream, SendStream};
 use serde::Serialize;
+use serde_json::{Value, json};
 use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
 
-use super::{Coordinator, files_of, listed, schedules, snapshots, stored_statuses};
+use super::{
+    Actor, Coordinator, access, diagnosis, files_of, listed, schedules, snapshots, stored_statuses,
+};
 use crate::api::{
-    Control, Created, Listed, NodeCheckup, NodeInfo, NodeStatus, Order, Overview, Receipt,
-    Receipts, Request, ResultFile, Selection,
+    Control, Created, Listed, NodeInfo, NodeStatus, Order, Overview, Receipt, Receipts, Request,
+    ResultFile, ScheduleRequest, Selection,
 };
 use crate::fleet::{NodeLink, Presence};
 use crate::recording::Recording;
@@ -33,13 +35,29 @@ const NODE_PATIENCE: Duration = Duration::from_secs(2);
 const WATCH_PERIOD: Duration = Duration::from_millis(200);
 const ARMING_PATIENCE: Duration = Duration::from_secs(120);
 
+pub struct Operator {
+    pub actor: Actor,
+    /// It has the ticket that `serve` wrote, and not an issued one.
+    pub is_owner: bool,
+}
+
 pub async fn handle(
     coordinator: Arc<Coordinator>,
+    operator: Arc<Operator>,
     (mut outgoing, mut incoming): (SendStream, RecvStream),
 ) -> Result<()> {
     let out = &mut outgoing;
-    match receive(&mut incoming).await? {
-        Request::Create(order) => reply(out, create(&coordinator, *order).await).await,
+    let request = match receive(&mut incoming).await {
+        Ok(request) => request,
+        Err(error) => return reply::<()>(out, Err(error)).await,
+    };
+    if let Some((action, details)) = for_audit(&request) {
+        coordinator.audit.note(&operator.actor, action, details).await;
+    }
+    match request {
+        Request::Create(order) => {
+            reply(out, create(&coordinator, *order, &operator.actor).await).await
+        }
         Request::Watch(id, seen) => reply(out, watch(&coordinator, &id, seen).await).await,
         Request::Status(id) => reply(out, status(coordinator, id).await).await,
         Request::Control(id, action, when) => {
@@ -48,10 +66,23 @@ pub async fn handle(
         Request::List => reply(out, blocking(move || Ok(list(&coordinator))).await).await,
         Request::Nodes(selection) => reply(out, nodes(&coordinator, &selection).await).await,
         Request::Examine(selection, named) => {
-            reply(out, examine(&coordinator, &selection, named).await).await
+            reply(out, diagnosis::examine(&coordinator, &selection, named).await).await
         }
         Request::Forget(name) => {
-            reply(out, blocking(move || forget(&coordinator, &name)).await).await
+            reply(out, access::forget(&coordinator, &operator, name).await).await
+        }
+        Request::Revoke(name) => {
+            reply(out, access::revoke(&coordinator, &operator, name).await).await
+        }
+        Request::Revoked => reply(out, Ok(coordinator.fleet.revoked())).await,
+        Request::Issue { role, holder, life } => {
+            reply(out, access::issue(&coordinator, &operator, role, holder, life).await).await
+        }
+        Request::Rotate { role, overlap } => {
+            reply(out, access::rotate(&coordinator, &operator, role, overlap).await).await
+        }
+        Request::Diagnose(selection) => {
+            reply(out, diagnosis::diagnose(&coordinator, &selection).await).await
         }
         Request::Schedule(request) => schedules::respond(coordinator, *request, out).await,
         Request::Snapshot(id) => snapshots::respond(coordinator, id, out, incoming).await,
@@ -77,8 +108,27 @@ pub async fn reply<T: Serialize>(stream: &mut SendStream, outcome: Result<T>) ->
     answer(stream, outcome.map_err(Problem::from)).await
 }
 
-async fn create(coordinator: &Arc<Coordinator>, order: Order) -> Result<Created> {
-    let runner = coordinator.create(order).await?;
+/// These are noted as they are asked for. Starts, and changes of access, are noted as they are made.
+fn for_audit(request: &Request) -> Option<(&'static str, Value)> {
+    Some(match request {
+        Request::Control(id, control, when) => {
+            ("control", json!({"recording": id, "control": control.name(), "when": when}))
+        }
+        Request::Files(id) => ("fetch", json!({"recording": id})),
+        Request::Snapshot(id) => ("snapshot", json!({"recording": id})),
+        Request::Schedule(request) => match &**request {
+            ScheduleRequest::Add(it) => {
+                ("schedule add", json!({"schedule": it.name, "target": it.plan.target.words()}))
+            }
+            ScheduleRequest::Remove(name) => ("schedule remove", json!({"schedule": name})),
+            ScheduleRequest::List | ScheduleRequest::Show(_) => return None,
+        },
+        _ => return None,
+    })
+}
+
+async fn create(coordinator: &Arc<Coordinator>, order: Order, actor: &Actor) -> Result<Created> {
+    let runner = coordinator.create(order, actor).await?;
     let created = runner.wait_for(ARMING_PATIENCE, |machine, now| machine.creation(now)).await;
     Ok(created.context("the recording is stuck arming; see the coordinator's log")??)
 }
@@ -108,6 +158,7 @@ async fn watch(
         commands_running: 0,
         upcoming: Vec::new(),
         finalization: None,
+        blockage: None,
         exit_status: Some(manifest.exit_status.unwrap_or(if manifest.error.is_some() {
             OWN_FAILURE
         } else {
@@ -146,7 +197,8 @@ async fn control(
         return Ok(Receipts::too_late(id.as_str(), coordinator.store.find(id)?.1.state, &action)?);
     };
     let effect = runner.change(|machine, now| machine.control(now, action, when))?;
-    runner.synced().await?;
+    // On a full disk it takes effect all the same, and is saved once there is room.
+    let _ = runner.synced().await;
     let all_heard = |machine: &Recording, _| {
         machine
             .receipts(&effect)
@@ -226,46 +278,4 @@ async fn nodes(coordinator: &Coordinator, selection: &Selection) -> Result<Vec<N
         nodes.push(node.await?);
     }
     Ok(nodes)
-}
-
-async fn examine(
-    coordinator: &Coordinator,
-    selection: &Selection,
-    named: Collection,
-) -> Result<Vec<NodeCheckup>> {
-    let (request, mut asked) = (Arc::new(AgentRequest::Examine(named)), Vec::new());
-    let failed = |detail, fix: &str| {
-        vec![Checkup { check: BASIC_CHECK.into(), works: false, detail, fix: Some(fix.into()) }]
-    };
-    for (node, _) in coordinator.fleet.select(selection)? {
-        let (presence, request) = (coordinator.fleet.presence(&node), request.clone());
-        let answer = async move {
-            let Presence::Online(link) = presence else {
-                return failed("the node is offline".into(), "start its agent");
-            };
-            let answer = link.call::<Vec<Checkup>>(&request).await;
-            answer.unwrap_or_else(|error| {
-                failed(format!("its agent did not answer ({error:#})"), "see the agent's log")
-            })
-        };
-        asked.push((node, tokio::spawn(answer)));
-    }
-    let mut all = Vec::new();
-    for (node, answer) in asked {
-        all.push((node.to_string(), answer.await?));
-    }
-    Ok(all)
-}
-
-fn forget(coordinator: &Coordinator, name: &NodeName) -> Result<()> {
-    ensure!(
-        !matches!(coordinator.fleet.presence(name), Presence::Online(_)),
-        Problem::usage(format!(
-            "{name} is connected, and would only join again; stop its agent first (one that was killed \
-             counts as gone after 10 s)"
-        ))
-    );
-    coordinator.fleet.forget(name)?;
-    coordinator.node_changed(name);
-    Ok(())
 }

@@ -8,11 +8,12 @@ use fleetprof_results::ResultFolder;
 use fleetprof_results::layout::{BINARIES, log_path, raw_folder, subfolders};
 use fleetprof_results::manifest::{MANIFEST, Manifest, State};
 use fleetprof_results::tables::NodeRow;
-use fleetprof_shared::names::RecordingId;
+use fleetprof_shared::names::{NodeName, RecordingId};
 use fleetprof_shared::plan::Plan;
 use fleetprof_shared::problem::{Kind, Problem};
 
 use crate::api::{Listed, NodeStatus, ResultFile};
+use crate::raw_log::LogReader;
 
 /// In the result folder of an embedded coordinator, while it runs.
 pub const CONTROL_TICKET: &str = "control.ticket";
@@ -65,6 +66,13 @@ impl Store {
             Ok((_, manifest)) => !manifest.state.is_over(),
             Err(problem) => problem.kind != Kind::Usage,
         }
+    }
+
+    /// Whether the recording is known not to have this node. A job's hosts are in no header.
+    pub fn leaves_out(&self, id: &RecordingId, node: &NodeName) -> bool {
+        let header = || LogReader::open(&self.folder(id))?.header();
+        matches!(self, Self::Many(_))
+            && header().is_ok_and(|it| it.nodes.iter().all(|it| it.name != *node))
     }
 
     /// Some may have no manifest yet.

@@ -6,13 +6,14 @@
 //! Spools and raw logs store these types by position. Never change or reorder a field or variant:
 //! add a variant at the end, or a new section in `codec`.
 
+mod checks;
 mod codec;
 mod markers;
 mod numbers;
 
 use serde::{Deserialize, Serialize};
 
-pub use codec::{TIME_ROUNDING, names_in, verify};
+pub use codec::{TIME_ROUNDING, account_in, names_in, pack_plain, unpack_plain, verify};
 pub use markers::*;
 
 use crate::digest::Digest;
@@ -32,6 +33,12 @@ pub struct BatchKey {
     pub segment: u32,
     /// From zero in each segment.
     pub sequence: u32,
+}
+
+impl BatchKey {
+    pub fn segment_start(self) -> Self {
+        Self { sequence: 0, ..self }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -185,6 +192,8 @@ pub enum Loss {
     Switch,
     /// Waits that were timed, but whose own stack was not taken.
     Thinned,
+    /// Samples that were passed over to keep within a limit. Others' weights stand for them.
+    Spared,
 }
 
 impl Loss {

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
+use super::Knot;
 use crate::time::{FleetTime, NodeTime, wall_clock_ns};
 
 /// Perf records ignore time namespaces and `clock_gettime` does not, so the shift is taken out.
@@ -64,6 +65,12 @@ impl FleetClock {
     /// The same clock after a restart. Across a reboot only the wall clock is left to go by.
     pub fn resumed(self) -> Self {
         if self.boot_id == boot_id() { self } else { Self::anchor_now() }
+    }
+
+    /// For a node that shares this very clock.
+    pub fn own_knot(&self, node: NodeTime) -> Knot {
+        let (fleet, wall_shift_ns) = (FleetTime(node.0 + self.anchor_ns), self.anchor_ns);
+        Knot { node, fleet, error_ns: 0, span_error_ns: 0, wall_shift_ns }
     }
 
     pub fn now(&self) -> FleetTime {

@@ -28,6 +28,7 @@ impl Observation {
     /// Combines the fastest way out with the fastest way back, which need not be the same trip.
     /// Returns `None` for no trips, or trips that no steady clock could have produced.
     pub fn from_burst(trips: &[RoundTrip], wall_shift_ns: i64) -> Option<Self> {
+        trips.iter().all(|trip| trip.node.is_possible()).then_some(())?;
         let length = |trip: &&RoundTrip| trip.received.since(trip.sent);
         let fastest = trips.iter().min_by_key(length)?;
         let (mut lowest_ns, mut highest_ns) = (i64::MIN, i64::MAX);

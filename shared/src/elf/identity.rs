@@ -11,6 +11,8 @@ use crate::batch::FileOffset;
 
 pub const SYSTEM_DEBUG_FOLDER: &str = "/usr/lib/debug";
 
+const LONGEST_FILE_NAME: usize = 255;
+
 /// Enough to find and use a debug file without the binary itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Identity {
@@ -38,7 +40,7 @@ impl DebugLink {
     pub(super) fn parse(section: &[u8]) -> Option<Self> {
         let (name, checksum) = section.split_last_chunk()?;
         let file_name = str::from_utf8(name.split(|byte| *byte == 0).next()?).ok()?;
-        (!file_name.is_empty() && !file_name.contains('/'))
+        ((1..=LONGEST_FILE_NAME).contains(&file_name.len()) && !file_name.contains('/'))
             .then(|| Self { file_name: file_name.into(), checksum: u32::from_le_bytes(*checksum) })
     }
 }

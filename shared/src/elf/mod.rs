@@ -196,6 +196,8 @@ impl Elf {
 
     fn read_range(&self, offset: u64, size: u64) -> Result<Vec<u8>> {
         ensure!(offset.saturating_add(size) <= self.length, "it goes past the end of the file");
+        // A sparse file can be of any length.
+        ensure!(size <= crate::limits::BINARY_BYTES, "it is too large to read");
         let mut bytes = vec![0; size as usize];
         self.file.read_exact_at(&mut bytes, offset)?;
         Ok(bytes)

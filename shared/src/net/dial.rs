@@ -1,5 +1,6 @@
 //! Reaching the coordinator that a ticket names.
 
+use std::io::ErrorKind;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,12 +8,15 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use quinn::crypto::rustls::QuicClientConfig;
 use quinn::{ClientConfig, Connection, Endpoint};
+use tokio::io::Interest;
+use tokio::net::UdpSocket;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::tls::{self, PinnedKey};
 use super::{Identity, KEEP_ALIVE, receive, send, transport};
 use crate::messages::{AgentHello, Hello, PROTOCOL};
+use crate::names::user_at_host;
 use crate::problem::Problem;
 use crate::ticket::Ticket;
 
@@ -66,14 +70,17 @@ pub async fn dial(
     agent: Option<AgentHello>,
 ) -> Result<Dialled, DialError> {
     let pin = Arc::new(PinnedKey::new(ticket.key));
-    let hello = Hello { secret: ticket.secret.clone(), agent };
+    let (secret, grant) = (ticket.secret.clone(), ticket.grant.clone());
+    let hello = Hello { secret, grant, user: user_at_host(), agent };
     let attempt = async {
         let dialled =
             first_to_answer(&ticket.addresses, client_config(identity, pin.clone())?).await?;
         let (mut outgoing, mut incoming) = dialled.connection.open_bi().await?;
         send(&mut outgoing, &PROTOCOL).await?;
-        send(&mut outgoing, &hello).await?;
-        let welcome: Result<(), Problem> = receive(&mut incoming).await?;
+        // A coordinator of another version answers without waiting for this.
+        let sent = send(&mut outgoing, &hello).await;
+        let welcome: Result<(), Problem> =
+            receive(&mut incoming).await.map_err(|error| sent.err().unwrap_or(error))?;
         Ok(welcome.map(|()| dialled))
     };
     let addresses = ticket.addresses.join(" or ");
@@ -86,6 +93,25 @@ pub async fn dial(
         )))),
         Err(cause) => Err(DialError::Unreachable { addresses, cause }),
     }
+}
+
+/// The connection alone, with no hello.
+pub async fn connect_to(ticket: &Ticket, identity: &Identity) -> Result<Dialled> {
+    let config = client_config(identity, Arc::new(PinnedKey::new(ticket.key)))?;
+    first_to_answer(&ticket.addresses, config).await
+}
+
+/// Whether the host says that nothing has this port. Silence, as in a partition, is not that.
+pub async fn is_vacated(address: SocketAddr) -> bool {
+    let ask = async {
+        let socket = UdpSocket::bind(local_address_for(address)).await?;
+        socket.connect(address).await?;
+        socket.send(&[0]).await?;
+        socket.ready(Interest::ERROR).await?;
+        socket.take_error()
+    };
+    let answer = timeout(Duration::from_secs(1), ask).await;
+    matches!(answer, Ok(Ok(Some(error))) if error.kind() == ErrorKind::ConnectionRefused)
 }
 
 fn client_config(identity: &Identity, pin: Arc<PinnedKey>) -> Result<ClientConfig> {
@@ -123,12 +149,16 @@ async fn connect(address: SocketAddr, config: ClientConfig, delay: Duration) -> 
     if !delay.is_zero() {
         sleep(delay).await;
     }
-    let local = match address.ip() {
+    let endpoint = Endpoint::client(local_address_for(address))?;
+    let connection = endpoint.connect_with(config, address, "fleetprof")?.await?;
+    Ok(Dialled { connection, endpoint })
+}
+
+fn local_address_for(peer: SocketAddr) -> SocketAddr {
+    let local = match peer.ip() {
         ip if ip.is_loopback() => ip,
         ip if ip.is_ipv4() => Ipv4Addr::UNSPECIFIED.into(),
         _ => Ipv6Addr::UNSPECIFIED.into(),
     };
-    let endpoint = Endpoint::client(SocketAddr::new(local, 0))?;
-    let connection = endpoint.connect_with(config, address, "fleetprof")?.await?;
-    Ok(Dialled { connection, endpoint })
+    SocketAddr::new(local, 0)
 }

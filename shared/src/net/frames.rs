@@ -6,7 +6,9 @@ use quinn::{Connection, RecvStream, SendStream};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::limits::Breach;
 use crate::problem::Problem;
+use crate::units::written_size;
 use crate::wire;
 
 pub async fn send<T: Serialize>(stream: &mut SendStream, message: &T) -> Result<()> {
@@ -27,10 +29,16 @@ pub async fn receive_within<T: DeserializeOwned>(
     let mut length = [0; 4];
     stream.read_exact(&mut length).await?;
     let length = u32::from_le_bytes(length) as usize;
-    ensure!(length <= limit, "a message of {length} bytes is over the limit of {limit}");
+    ensure!(
+        length <= limit,
+        Breach(format!(
+            "a message of {length} bytes is over the limit of {}",
+            written_size(limit as u64)
+        ))
+    );
     let mut body = vec![0; length];
     stream.read_exact(&mut body).await?;
-    wire::decode(&body)
+    Ok(wire::decode(&body).map_err(|error| Breach(format!("a message is malformed ({error})")))?)
 }
 
 pub async fn answer<T: Serialize>(
@@ -53,8 +61,16 @@ pub async fn open_call<T: DeserializeOwned>(
     connection: &Connection,
     request: &impl Serialize,
 ) -> Result<(T, SendStream, RecvStream)> {
+    open_call_within(connection, request, wire::LIMIT).await
+}
+
+pub async fn open_call_within<T: DeserializeOwned>(
+    connection: &Connection,
+    request: &impl Serialize,
+    limit: usize,
+) -> Result<(T, SendStream, RecvStream)> {
     let (mut outgoing, mut incoming) = connection.open_bi().await?;
     send(&mut outgoing, request).await?;
-    let reply = receive::<Result<T, Problem>>(&mut incoming).await??;
+    let reply = receive_within::<Result<T, Problem>>(&mut incoming, limit).await??;
     Ok((reply, outgoing, incoming))
 }

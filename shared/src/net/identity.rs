@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
+use ring::hmac;
 use ring::rand::SystemRandom;
 use ring::signature::Ed25519KeyPair;
 use rustls::crypto::ring::sign::any_eddsa_type;
@@ -14,7 +15,7 @@ use crate::digest::Digest;
 use crate::files::{read_if_present, write_private};
 
 #[derive(Clone)]
-pub struct Identity(pub(super) Arc<CertifiedKey>);
+pub struct Identity(pub(super) Arc<CertifiedKey>, hmac::Key);
 
 impl Identity {
     pub fn generate() -> Result<Self> {
@@ -37,7 +38,13 @@ impl Identity {
     fn from_pkcs8(bytes: &[u8]) -> Result<Self> {
         let private = any_eddsa_type(&PrivatePkcs8KeyDer::from(bytes))?;
         let public = private.public_key().context("the key has no public half")?.to_vec();
-        Ok(Self(Arc::new(CertifiedKey::new(vec![CertificateDer::from(public)], private))))
+        let certified = CertifiedKey::new(vec![CertificateDer::from(public)], private);
+        Ok(Self(Arc::new(certified), hmac::Key::new(hmac::HMAC_SHA256, bytes)))
+    }
+
+    /// A secret for another purpose, which lasts as long as this key.
+    pub(super) fn derive(&self, purpose: &str) -> hmac::Tag {
+        hmac::sign(&self.1, purpose.as_bytes())
     }
 
     pub fn key(&self) -> Digest {

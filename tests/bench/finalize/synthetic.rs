@@ -163,6 +163,7 @@ pub fn write(result: &Path, binary: &Path, samples: usize) {
     let program = Program::new(binary, &result.join("binaries"), &mut random);
     let (rounds, round_ns) = ((samples / (NODES * CPUS * TICKS)) as i64, TICKS as i64 * PERIOD_NS);
     let plan = Plan {
+        limits: Default::default(),
         collection: Default::default(),
         target: Target::Attach(Attach::SystemWide),
         sampling: Sampling::default(),

@@ -4,6 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
@@ -12,13 +13,13 @@ use fleetprof_shared::batch::Pid;
 use fleetprof_shared::elf::Elf;
 
 use crate::stacks::{mapped_files, open_as_seen_by, open_regular_file};
-use crate::target::find_program;
+use crate::target::{LaunchUser, find_program};
 
 /// A wrapper names its program early on. Past this many words there is only data.
 const MOST_WORDS: usize = 64;
 
 pub enum Binaries<'a> {
-    OfCommand { command: &'a [OsString], folder: &'a Path },
+    OfCommand { command: &'a [OsString], folder: &'a Path, user: Option<&'a LaunchUser> },
     OfProcesses(Vec<Pid>),
 }
 
@@ -43,18 +44,19 @@ impl Candidate {
         self.elf.file.metadata().ok().map(|found| (found.dev(), found.ino()))
     }
 
-    /// Its own loader knows them. One that is not the system's is never run.
-    fn libraries(&self, folder: &Path) -> Option<Vec<PathBuf>> {
+    /// Its own loader knows them. One that is not the system's is never run. Even so, a program
+    /// can have it run code, so it runs as the command would.
+    fn libraries(&self, folder: &Path, user: Option<&LaunchUser>) -> Option<Vec<PathBuf>> {
         let loader = self.elf.bytes_of(".interp").ok()??;
         let loader = Path::new(OsStr::from_bytes(loader.strip_suffix(b"\0")?));
         let is_loader = loader.is_absolute() && loader.file_name()?.as_bytes().starts_with(b"ld-");
         loader.metadata().ok().filter(|found| is_loader && found.uid() == 0)?;
-        let listed = Command::new(loader)
-            .arg("--list")
-            .arg(&self.path)
-            .current_dir(folder)
-            .stdin(Stdio::null())
-            .output();
+        let mut loader = Command::new(loader);
+        if let Some(user) = user {
+            loader.uid(user.uid).gid(user.gid).env_clear().envs(user.environment());
+        }
+        let listed =
+            loader.arg("--list").arg(&self.path).current_dir(folder).stdin(Stdio::null()).output();
         let path =
             |line: &str| Some(line.rsplit(" => ").next()?.rsplit_once(" (0x")?.0.trim().into());
         Some(String::from_utf8_lossy(&listed.ok()?.stdout).lines().filter_map(path).collect())
@@ -85,7 +87,7 @@ impl Binaries<'_> {
     pub fn all(&self) -> Vec<Candidate> {
         let mut all = Vec::new();
         match self {
-            Self::OfCommand { command, folder } => {
+            Self::OfCommand { command, folder, user } => {
                 let in_script = command
                     .iter()
                     .flat_map(|word| word.as_bytes().split(|byte| b" \t\n;&|()'\"".contains(byte)));
@@ -97,8 +99,11 @@ impl Binaries<'_> {
                         find_program(word, folder).ok().and_then(|path| self.at(&path)),
                     );
                 }
-                let libraries: Vec<_> =
-                    all.iter().filter_map(|program| program.libraries(folder)).flatten().collect();
+                let libraries: Vec<_> = all
+                    .iter()
+                    .filter_map(|program| program.libraries(folder, *user))
+                    .flatten()
+                    .collect();
                 libraries.iter().for_each(|path| add_new(&mut all, self.at(path)));
             }
             Self::OfProcesses(pids) => {

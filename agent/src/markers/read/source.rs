@@ -131,7 +131,6 @@ impl Source {
     }
 
     /// An arena that no program has, for tests to write to.
-    #[cfg(test)]
     pub fn blank() -> Self {
         use rustix::fs::{MemfdFlags, fcntl_add_seals, memfd_create};
         use std::os::unix::fs::FileExt;

@@ -1,8 +1,10 @@
 //! Finds a binary's debug files where gdb would, starting from the path that it was run by.
 
 use std::ffi::OsStr;
+use std::fs::File;
+use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use fleetprof_shared::elf::{Elf, SYSTEM_DEBUG_FOLDER, build_id_path, ignored_debug_file};
@@ -10,6 +12,7 @@ use gimli::{Dwarf, Reader};
 
 use super::held_file::HeldFile;
 use super::root::{Root, look_at, reopen_for_reading};
+use crate::rights::{IS_PRIVILEGED, Rights};
 
 /// Each is held open and pulled. A larger program is better served by a `.dwp` or `--search-dir`.
 const MOST_SPLIT_FILES: usize = 500;
@@ -26,8 +29,8 @@ pub struct DebugFiles {
 }
 
 impl DebugFiles {
-    pub fn find(binary: &Elf, path: &Path, root: Option<&Root>) -> Self {
-        let mut search = Search { path, root, files: Self::default() };
+    pub fn find(binary: &Elf, path: &Path, root: Option<&Root>, rights: &Rights) -> Self {
+        let mut search = Search { path, root, rights, files: Self::default() };
         let separate = match binary.section(".debug_info") {
             Some(_) => None,
             None => search.first(separate_paths(binary, path), |elf| binary.identity.accept(elf)),
@@ -72,6 +75,7 @@ fn separate_paths(binary: &Elf, path: &Path) -> Vec<PathBuf> {
 struct Search<'a> {
     path: &'a Path,
     root: Option<&'a Root>,
+    rights: &'a Rights,
     files: DebugFiles,
 }
 
@@ -85,9 +89,9 @@ impl Search<'_> {
     ) -> Option<(PathBuf, Elf)> {
         let mut warning = None;
         for path in paths {
-            for handle in [self.root.and_then(|root| root.look_at(&path)), look_at(&path)] {
-                let Some(handle) = handle else { continue };
-                let held = reopen_for_reading(&handle).map_err(Into::into).and_then(HeldFile::hold);
+            let inside = self.root.and_then(|root| root.open_with(self.rights, &path));
+            for opened in [inside, self.in_own_view(&path)].into_iter().flatten() {
+                let held = opened.map_err(Into::into).and_then(HeldFile::hold);
                 match held.and_then(|held| check(&held.elf).map(|()| held)) {
                     Ok(held) => {
                         let elf = held.elf.clone();
@@ -103,6 +107,18 @@ impl Search<'_> {
         }
         self.files.warnings.extend(warning);
         None
+    }
+
+    /// A process may be in a container, so of our own files it gets only the public debug files.
+    fn in_own_view(&self, path: &Path) -> Option<io::Result<File>> {
+        let is_system = path.starts_with(SYSTEM_DEBUG_FOLDER)
+            && !path.components().any(|part| part == Component::ParentDir);
+        match self.root {
+            _ if !*IS_PRIVILEGED => look_at(path).map(|handle| reopen_for_reading(&handle)),
+            Some(_) if is_system => Root::of_agent()?.open_with(&Rights::Anyone, path),
+            Some(_) => None,
+            None => Root::of_agent()?.open_with(self.rights, path),
+        }
     }
 
     /// The coordinator matches each unit by its ID, so one from another build does no harm.

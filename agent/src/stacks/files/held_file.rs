@@ -1,7 +1,7 @@
 //! An open ELF file, and whether it is still what it was.
 
 use std::fs::{File, Metadata};
-use std::io::{self, BufReader, Seek};
+use std::io::{self, BufReader, Read, Seek};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
@@ -9,6 +9,7 @@ use anyhow::{Result, ensure};
 use fleetprof_shared::batch::Content;
 use fleetprof_shared::digest::Hasher;
 use fleetprof_shared::elf::Elf;
+use fleetprof_shared::limits::BINARY_BYTES;
 
 /// One state of one file. Its inode cannot be used again while it is held.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -41,10 +42,18 @@ impl HeldFile {
         self.elf.file.metadata().is_ok_and(|now| FileKey::from(now) == self.key)
     }
 
+    pub fn is_linked(&self) -> bool {
+        self.elf.file.metadata().is_ok_and(|now| now.nlink() > 0)
+    }
+
     pub fn content(&self) -> Result<Content> {
+        ensure!(self.key.size <= BINARY_BYTES, "it is larger than {} GiB", BINARY_BYTES >> 30);
         let (mut file, mut hasher) = (&*self.elf.file, Hasher::default());
         file.rewind()?;
-        let size = io::copy(&mut BufReader::with_capacity(256 << 10, file), &mut hasher)?;
+        let size = io::copy(
+            &mut BufReader::with_capacity(256 << 10, file.take(self.key.size)),
+            &mut hasher,
+        )?;
         ensure!(self.is_unchanged(), "it was rewritten while in use");
         Ok(Content { digest: hasher.finish(), size })
     }

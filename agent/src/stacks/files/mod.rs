@@ -24,6 +24,7 @@ pub use root::{Root, reopen_for_reading};
 use super::snapshot::Snapshot;
 use super::unwind::UnwindTables;
 use crate::perf::Mapping;
+use crate::rights::Rights;
 use debug_files::DebugFiles;
 use held_file::HeldFile;
 
@@ -43,27 +44,36 @@ pub fn open_regular_file(path: &Path) -> Option<File> {
 }
 
 pub fn open_as_seen_by(process: Pid, path: &Path) -> Option<File> {
-    reopen_for_reading(&Root::of(process)?.look_at(path)?).ok()
+    Root::of(process)?.open_with(&Rights::of(process)?, path)?.ok()
 }
 
 pub fn separate_debug_file(binary: &Elf, path: &Path, process: Option<Pid>) -> Option<Elf> {
-    DebugFiles::find(binary, path, process.and_then(Root::of).as_ref()).separate().cloned()
+    let rights = process.map_or(Some(Rights::All), Rights::of)?;
+    DebugFiles::find(binary, path, process.and_then(Root::of).as_ref(), &rights).separate().cloned()
 }
+
+pub type NamedFile = (Digest, Arc<File>);
 
 pub struct MappedFile {
     path: PathBuf,
     held: Result<HeldFile>,
     /// Where to look for debug files, even after the process has gone.
     root: Option<Arc<Root>>,
+    rights: Rights,
     /// These three are worked out at the first sample, which most libraries never get.
     debug_files: Option<DebugFiles>,
     tables: Option<Option<UnwindTables>>,
-    described: Option<Binary>,
+    described: Option<(Binary, Vec<NamedFile>)>,
 }
 
 impl MappedFile {
     pub fn is_intact(&self) -> bool {
         self.held.as_ref().is_ok_and(HeldFile::is_unchanged)
+    }
+
+    /// Whether a later process could map it.
+    pub fn is_linked(&self) -> bool {
+        self.held.as_ref().is_ok_and(|held| held.is_unchanged() && held.is_linked())
     }
 
     pub fn is_missing(&self, mapping: &Mapping) -> bool {
@@ -72,7 +82,9 @@ impl MappedFile {
 
     fn debug_files(&mut self) -> &DebugFiles {
         self.debug_files.get_or_insert_with(|| match &self.held {
-            Ok(held) => DebugFiles::find(&held.elf, &self.path, self.root.take().as_deref()),
+            Ok(held) => {
+                DebugFiles::find(&held.elf, &self.path, self.root.take().as_deref(), &self.rights)
+            }
             Err(_) => DebugFiles::default(),
         })
     }
@@ -86,11 +98,12 @@ impl MappedFile {
         self.tables.as_mut()?.as_mut()
     }
 
-    /// The first call reads the files whole, for their digests, and adds them to `named`.
-    pub fn describe(&mut self, named: &mut Vec<(Digest, Arc<File>)>) -> Binary {
+    /// With the files that it names. The first call reads them whole, for their digests.
+    pub fn describe(&mut self) -> (Binary, Vec<NamedFile>) {
         if let Some(described) = &self.described {
             return described.clone();
         }
+        let mut named = Vec::new();
         let mut offer = |held: &HeldFile| {
             held.content().inspect(|content| named.push((content.digest, held.elf.file.clone())))
         };
@@ -107,6 +120,6 @@ impl MappedFile {
             debug_files,
             warnings,
         };
-        self.described.insert(described).clone()
+        self.described.insert((described, named)).clone()
     }
 }

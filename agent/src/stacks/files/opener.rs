@@ -7,7 +7,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::{Arc, Weak};
 
-use anyhow::{Context, Error, Result, anyhow};
+use anyhow::{Context, Error, Result, anyhow, ensure};
 use fleetprof_shared::batch::Pid;
 use fleetprof_shared::clock::wall_shift_ns;
 use fleetprof_shared::time::{NodeTime, wall_clock_ns};
@@ -16,8 +16,10 @@ use rustix::fs::{MemfdFlags, fstatfs, makedev, memfd_create};
 
 use super::MappedFile;
 use super::held_file::{FileKey, HeldFile};
-use super::root::{Root, look_at, reopen_for_reading};
+use super::root::{Root, forbidden, look_at, reopen_for_reading};
 use crate::perf::{FileIdentity, Mapping};
+use crate::rights::{IS_PRIVILEGED, Rights};
+use crate::stacks::snapshot::executable_mappings;
 
 /// On these a mapping and `stat` can report different devices for one file.
 const DEVICE_HIDING: [i64; 3] =
@@ -71,6 +73,7 @@ impl Opener {
             path: mapping.original_path().to_owned(),
             held: file.and_then(|file| HeldFile::hold(file).context("it is damaged")),
             root,
+            rights: rights_behind(relatives, mapping),
             debug_files: None,
             tables: None,
             described: None,
@@ -111,7 +114,26 @@ fn find(relatives: &[Pid], mapping: &Mapping, at: NodeTime) -> Result<File> {
             }
             _ => anyhow!("it was deleted or replaced before the agent could open it"),
         })?;
+    // A program can be run without the right to read it.
+    if *IS_PRIVILEGED && !Rights::Anyone.may_read(&found) {
+        ensure!(rights_behind(relatives, mapping).may_read(&found), forbidden());
+    }
     reopen_for_reading(&found).context("the agent cannot read it")
+}
+
+/// Those of whoever made the mapping. A process can since have run a setuid program, and its pid
+/// can have gone to another, so they count only if the mapping is still there afterwards.
+fn rights_behind(relatives: &[Pid], mapping: &Mapping) -> Rights {
+    let folder = format!("/proc/{}", relatives[0].0);
+    let is_it = |found: &Mapping| found.file.inode == mapping.file.inode;
+    let is_still_mapped = || {
+        let entry = format!("{folder}/map_files/{:x}-{:x}", mapping.start, mapping.end);
+        std::fs::metadata(entry).is_ok_and(|found| found.ino() == mapping.file.inode)
+            || std::fs::read(format!("{folder}/maps"))
+                .is_ok_and(|maps| executable_mappings(&maps).any(|found| is_it(&found)))
+    };
+    let own = Rights::of(relatives[0]).filter(|_| !*IS_PRIVILEGED || is_still_mapped());
+    own.unwrap_or_else(|| Rights::by_ancestors(&relatives[1..]))
 }
 
 fn is_same_file(mapped: FileIdentity, found: &Metadata, hides_device: impl Fn() -> bool) -> bool {

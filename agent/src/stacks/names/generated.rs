@@ -11,6 +11,9 @@ use super::perf_map::{Function, MapFolder, PerfMap};
 use crate::stacks::address_space::Place;
 use crate::stacks::modules::{ModuleId, Modules};
 
+/// Addresses of one process that wait for names. Later ones stay without.
+const MOST_UNNAMED: usize = 250_000;
+
 /// What naming has to tell the coordinator, in the next batch.
 #[derive(Default)]
 pub struct Notes {
@@ -84,7 +87,7 @@ impl Generated {
             let place = Place::new(modules.function(JIT_MODULE, &name), address - start);
             return (place, name.starts_with("py::"));
         }
-        self.unnamed.insert(address);
+        self.unnamed.extend((self.unnamed.len() < MOST_UNNAMED).then_some(address));
         let (_, module) = self.unnamed_code.get_or_insert_with(|| modules.new_generated_code());
         (Place::new(*module, address), false)
     }

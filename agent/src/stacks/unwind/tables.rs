@@ -8,6 +8,9 @@ use rustc_hash::FxHashMap;
 use super::rule::Step;
 use super::undescribed;
 
+/// Kept of one binary. They can all be worked out again.
+const MOST_STEPS: usize = 200_000;
+
 pub struct UnwindTables {
     elf: Elf,
     separate_debug_file: Option<Elf>,
@@ -25,6 +28,9 @@ impl UnwindTables {
 
     pub fn step_at(&mut self, offset: FileOffset) -> &Step {
         let Self { elf, separate_debug_file, eh_frame, debug_frame, steps } = self;
+        if steps.len() >= MOST_STEPS {
+            steps.clear();
+        }
         steps.entry(offset).or_insert_with(|| {
             let Some(address) = elf.identity.address_of(offset) else { return Step::Unknown };
             if let Some(step) =

@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use fleetprof_results::layout::raw_folder;
+use fleetprof_results::layout::{create_file, raw_folder};
 use fleetprof_shared::batch::FileOffset;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -58,7 +58,7 @@ impl Journal {
         }
         let staged = path.with_extension("staged");
         let file =
-            File::create(&staged).with_context(|| format!("cannot write {}", staged.display()))?;
+            create_file(&staged).with_context(|| format!("cannot write {}", staged.display()))?;
         let mut encoder = zstd::Encoder::new(file, 1)?;
         encoder.include_checksum(true)?;
         Ok(Self { path, earlier, writer: BufWriter::new(encoder) })

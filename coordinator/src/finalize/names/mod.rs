@@ -60,12 +60,17 @@ impl Naming {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct BinaryId(u32);
 
+/// Binaries that stay parsed. Any other is parsed again at its next new frame.
+const MOST_PARSED: usize = 256;
+
 struct Entry {
     key: String,
     /// With the debug files of all the nodes that have it.
     binary: Binary,
-    /// Opened at the first frame.
-    opened: Option<(Search, Namer)>,
+    /// Begun at the first frame.
+    search: Option<Search>,
+    /// Until it has gone unused for too long, with the round of its last use.
+    namer: Option<(Namer, u64)>,
     /// The files that were at hand when it was.
     files_then: usize,
     remembered: Remembered,
@@ -76,6 +81,7 @@ pub struct Names {
     entries: Vec<Entry>,
     ids: FxHashMap<String, BinaryId>,
     journal: Journal,
+    rounds: u64,
     /// Frames have been named without a file that another node has since supplied.
     pub could_do_better: bool,
 }
@@ -88,6 +94,7 @@ impl Names {
             entries: Vec::new(),
             ids: FxHashMap::default(),
             journal,
+            rounds: 0,
             could_do_better: false,
         })
     }
@@ -105,7 +112,8 @@ impl Names {
             self.entries.push(Entry {
                 key: key.clone(),
                 binary: binary.clone(),
-                opened: None,
+                search: None,
+                namer: None,
                 files_then: 0,
                 remembered,
             });
@@ -118,7 +126,7 @@ impl Names {
             }
         }
         self.could_do_better |=
-            entry.opened.is_some() && entry.files_at_hand(&self.shelves) > entry.files_then;
+            entry.search.is_some() && entry.files_at_hand(&self.shelves) > entry.files_then;
         id
     }
 
@@ -132,16 +140,20 @@ impl Names {
             return Ok(Vec::new());
         }
         let wanted: BTreeSet<_> = frames.iter().map(|(id, _)| id.0 as usize).collect();
-        let unopened = self
-            .entries
-            .iter_mut()
-            .enumerate()
-            .filter(|(id, entry)| entry.opened.is_none() && wanted.contains(id));
-        parallel::map(unopened.collect(), |(_, entry)| entry.open(&self.shelves));
+        self.rounds += 1;
+        let entries = self.entries.iter_mut().enumerate().filter(|(id, _)| wanted.contains(id));
+        let mut unparsed = Vec::new();
+        for (_, entry) in entries {
+            match &mut entry.namer {
+                Some((_, used)) => *used = self.rounds,
+                None => unparsed.push(entry),
+            }
+        }
+        parallel::map(unparsed, |entry| entry.parse(&self.shelves, self.rounds));
 
         let mut jobs = BTreeMap::<_, Vec<usize>>::new();
         for (place, (id, offset)) in frames.iter().enumerate() {
-            let opened = self.entries[id.0 as usize].opened.as_ref();
+            let opened = self.entries[id.0 as usize].opened();
             let share = opened.map(|(search, namer)| namer.share_of(*offset, search));
             jobs.entry((*id, share)).or_default().push(place);
         }
@@ -159,7 +171,15 @@ impl Names {
         for ((id, offset), (_, naming)) in frames.iter().zip(&named) {
             self.journal.add_frame(&self.entries[id.0 as usize].key, *offset, naming)?;
         }
+        self.drop_unused_namers();
         Ok(named.into_iter().map(|(_, naming)| naming).collect())
+    }
+
+    fn drop_unused_namers(&mut self) {
+        let parsed = self.entries.iter_mut().map(|entry| &mut entry.namer);
+        let mut parsed = Vec::from_iter(parsed.filter(|namer| namer.is_some()));
+        parsed.sort_by_key(|namer| std::cmp::Reverse(namer.as_ref().map(|(_, used)| *used)));
+        parsed.into_iter().skip(MOST_PARSED).for_each(|namer| *namer = None);
     }
 
     pub fn warnings(&self, id: BinaryId) -> Vec<String> {
@@ -169,11 +189,7 @@ impl Names {
     /// The files on this machine that gave names, or could.
     pub fn files(&self) -> BTreeSet<PathBuf> {
         let declared = self.entries.iter().flat_map(|entry| entry.binary.files());
-        let used = self
-            .entries
-            .iter()
-            .flat_map(|entry| &entry.opened)
-            .flat_map(|(search, _)| search.used());
+        let used = self.entries.iter().flat_map(|entry| &entry.search).flat_map(Search::used);
         declared.filter_map(|(_, content)| self.shelves.path_of(content)).chain(used).collect()
     }
 
@@ -190,17 +206,22 @@ impl Entry {
         self.binary.files().filter(|(_, content)| shelves.path_of(*content).is_some()).count()
     }
 
-    fn open(&mut self, shelves: &Arc<Shelves>) {
-        self.files_then = self.files_at_hand(shelves);
-        let search = Search::new(self.binary.clone(), shelves.clone());
-        let namer = guarded(&search, || Namer::open(&search)).unwrap_or_default();
-        self.opened = Some((search, namer));
+    fn parse(&mut self, shelves: &Arc<Shelves>, round: u64) {
+        if self.search.is_none() {
+            self.files_then = self.files_at_hand(shelves);
+        }
+        let search =
+            self.search.get_or_insert_with(|| Search::new(self.binary.clone(), shelves.clone()));
+        self.namer = Some((guarded(search, || Namer::open(search)).unwrap_or_default(), round));
+    }
+
+    fn opened(&self) -> Option<(&Search, &Namer)> {
+        self.search.as_ref().zip(self.namer.as_ref().map(|(namer, _)| namer))
     }
 
     fn name(&self, offset: FileOffset) -> Naming {
         let fresh = self
-            .opened
-            .as_ref()
+            .opened()
             .and_then(|(search, namer)| guarded(search, || namer.name(offset, search)));
         let (fresh, earlier) =
             (fresh.unwrap_or_else(|| Naming::nothing(offset)), self.remembered.frames.get(&offset));
@@ -209,7 +230,7 @@ impl Entry {
 
     /// That the binary is not on this machine is no news, if its names were found before.
     fn warnings(&self) -> Vec<String> {
-        let Some((search, _)) = &self.opened else { return Vec::new() };
+        let Some(search) = &self.search else { return Vec::new() };
         self.remembered
             .warnings
             .clone()

@@ -111,7 +111,9 @@ impl Firing {
         // Saved first, so that no restart can fire this instant again.
         let create = async {
             self.schedule.save().await?;
-            self.coordinator.create(self.schedule.definition.order(id, due, names)).await
+            self.coordinator
+                .create(self.schedule.definition.order(id, due, names), &Default::default())
+                .await
         };
         match create.await {
             Ok(_) => {}

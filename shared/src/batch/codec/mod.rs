@@ -1,6 +1,8 @@
 //! A batch as bytes: a checksum, then a list of columns, each compressed on its own.
 
 mod markers;
+#[cfg(test)]
+mod tests;
 
 use std::borrow::Cow;
 use std::time::Duration;
@@ -10,7 +12,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::numbers::{self, Numbers, unzigzag, zigzag};
-use super::{Batch, Caller, LateName, Module, Reading, Sample, StackNode, StackStatus, Thread};
+use super::{
+    Account, Batch, Caller, LateName, Module, Reading, Sample, StackNode, StackStatus, Thread,
+};
+use crate::limits::UNPACKED_BYTES;
 use crate::time::NodeTime;
 use crate::wire;
 
@@ -18,6 +23,9 @@ use crate::wire;
 pub const TIME_ROUNDING: Duration = Duration::from_nanos(500);
 
 const ZSTD_LEVEL: i32 = 3;
+
+/// Leaves room for those of later versions.
+const MOST_SECTIONS: u64 = 1000;
 
 /// A caller is a status below this, and otherwise this plus its step from the caller before it.
 const FIRST_STEP: u64 = 16;
@@ -95,8 +103,11 @@ impl<'a> Sections<'a> {
     fn get<T: DeserializeOwned>(&self, section: Section) -> Result<Vec<T>> {
         match self.bytes(section)? {
             bytes if bytes.is_empty() => Ok(Vec::new()),
-            bytes => wire::decode(&bytes)
-                .with_context(|| format!("a batch has a bad {section:?} section")),
+            bytes => {
+                check_rows::<T>(wire::claimed_length(&bytes).unwrap_or(0))?;
+                wire::decode(&bytes)
+                    .with_context(|| format!("a batch has a bad {section:?} section"))
+            }
         }
     }
 
@@ -104,9 +115,8 @@ impl<'a> Sections<'a> {
         let Some((_, packed)) = self.0.iter().find(|(name, _)| *name == section) else {
             return Ok(Vec::new());
         };
-        let size = zstd::zstd_safe::get_frame_content_size(packed).ok().flatten();
-        let size = size.filter(|size| *size <= wire::LIMIT as u64);
-        let bytes = size.and_then(|size| zstd::bulk::decompress(packed, size as usize).ok());
+        let bytes = unpacked_size(packed)
+            .and_then(|size| zstd::bulk::decompress(packed, size as usize).ok());
         bytes.with_context(|| format!("a batch's {section:?} section cannot be unpacked"))
     }
 
@@ -119,18 +129,42 @@ impl<'a> Sections<'a> {
         let bytes = columns.iter().map(|column| self.bytes(*column)).collect::<Result<Vec<_>>>()?;
         let mut numbers = std::array::from_fn(|column| Numbers(&bytes[column]));
         let count = numbers[0].count();
-        let mut rows = Vec::with_capacity(count.min(wire::LIMIT / size_of::<T>()));
-        rows.extend((0..rows.capacity().min(count)).map_while(|_| row(&mut numbers)));
+        check_rows::<T>(count as u64)?;
+        let mut rows = Vec::with_capacity(count);
+        rows.extend((0..count).map_while(|_| row(&mut numbers)));
         let is_whole = rows.len() == count && numbers.iter().all(|rest| rest.0.is_empty());
         ensure!(is_whole, "a batch's columns do not match");
         Ok(rows)
     }
 
+    fn close(&self) -> Vec<u8> {
+        let body = wire::encode(&self.0);
+        [&crc32fast::hash(&body).to_le_bytes()[..], &body].concat()
+    }
+
     fn open(bytes: &'a [u8]) -> Result<Self> {
-        let sections: Vec<(Section, &[u8])> = wire::decode_borrowed(verify(bytes)?)
-            .context("a batch has sections of an unknown kind")?;
+        let body = verify(bytes)?;
+        ensure!(wire::claimed_length(body) <= Some(MOST_SECTIONS), "a batch has too many sections");
+        let sections: Vec<(Section, &[u8])> = wire::decode_borrowed(body)
+            .context("a batch has sections of an unknown kind, perhaps from a newer fleetprof")?;
+        let sizes = sections.iter().filter_map(|(_, packed)| unpacked_size(packed));
+        ensure!(sizes.fold(0, u64::saturating_add) <= UNPACKED_BYTES as u64, too_large());
         Ok(Self(sections.into_iter().map(|(name, bytes)| (name, bytes.into())).collect()))
     }
+}
+
+fn unpacked_size(packed: &[u8]) -> Option<u64> {
+    zstd::zstd_safe::get_frame_content_size(packed).ok().flatten()
+}
+
+/// A row of a few bytes can take a hundred in memory.
+fn check_rows<T>(count: u64) -> Result<()> {
+    ensure!(count <= (UNPACKED_BYTES / size_of::<T>()) as u64, too_large());
+    Ok(())
+}
+
+fn too_large() -> String {
+    format!("a batch unpacks to more than the limit of {} MiB", UNPACKED_BYTES >> 20)
 }
 
 /// Checks the checksum, and returns what it covers.
@@ -143,7 +177,34 @@ pub fn verify(bytes: &[u8]) -> Result<&[u8]> {
 /// What a batch says about names, without decoding the rest.
 pub fn names_in(bytes: &[u8]) -> Result<(Vec<Module>, Vec<LateName>)> {
     let sections = Sections::open(bytes)?;
-    Ok((sections.get(Section::Modules)?, sections.get(Section::LateNames)?))
+    let (modules, late_names) =
+        (sections.get(Section::Modules)?, sections.get(Section::LateNames)?);
+    let names = Batch { modules, late_names, ..Batch::default() };
+    names.check_limits().map(|()| (names.modules, names.late_names))
+}
+
+/// Likewise for its account.
+pub fn account_in(bytes: &[u8]) -> Result<Account> {
+    Sections::open(bytes)?.get(Section::Account)?.pop().context("a batch has no account")
+}
+
+/// For the fuzzer, whose guesses would get past neither the checksum nor the compression. `plain`
+/// is a list of sections, each with its bytes as they are before that.
+#[doc(hidden)]
+pub fn pack_plain(plain: &[u8]) -> Result<Vec<u8>> {
+    ensure!(wire::claimed_length(plain) <= Some(MOST_SECTIONS), "there are too many sections");
+    let mut sections = Sections(Vec::new());
+    for (section, bytes) in wire::decode_borrowed::<Vec<(Section, &[u8])>>(plain)? {
+        sections.put_bytes(section, bytes)?;
+    }
+    Ok(sections.close())
+}
+
+#[doc(hidden)]
+pub fn unpack_plain(batch: &[u8]) -> Result<Vec<u8>> {
+    let sections = Sections::open(batch)?;
+    let plain = sections.0.iter().map(|(section, _)| Ok((*section, sections.bytes(*section)?)));
+    Ok(wire::encode(&plain.collect::<Result<Vec<_>>>()?))
 }
 
 /// The last time on each CPU, in microseconds. A busy CPU's steps are nearly constant.
@@ -203,8 +264,7 @@ impl Batch {
         sections.put_if_any(Section::ReadingRanks, self.readings.iter().map(|it| it.rank))?;
         sections.put(Section::Arrivals, &self.arrivals)?;
         sections.put(Section::VacatedAt, self.vacated_at.as_slice())?;
-        let body = wire::encode(&sections.0);
-        Ok([&crc32fast::hash(&body).to_le_bytes()[..], &body].concat())
+        Ok(sections.close())
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self> {
@@ -245,7 +305,7 @@ impl Batch {
         threads.iter_mut().zip(sections.get(ThreadRanks)?).for_each(|(it, rank)| it.rank = rank);
         let mut readings: Vec<Reading> = sections.get(Readings)?;
         readings.iter_mut().zip(sections.get(ReadingRanks)?).for_each(|(it, rank)| it.rank = rank);
-        Ok(Self {
+        let batch = Self {
             account: sections.get(Account)?.pop().context("a batch has no account")?,
             events: sections.get(Events)?,
             modules: sections.get(Modules)?,
@@ -260,99 +320,7 @@ impl Batch {
             markers: sections.markers()?,
             arrivals: sections.get(Arrivals)?,
             vacated_at: sections.get(VacatedAt)?.pop(),
-        })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::batch::*;
-    use crate::time::Span;
-
-    fn batch(seed: u64) -> Batch {
-        let mut random = fastrand::Rng::with_seed(seed);
-        let mut batch = Batch {
-            events: vec!["cpu-clock".into()],
-            modules: vec![Module::Opaque("[kernel]".into())],
-            frames: vec![Frame { module: 0, offset: FileOffset(u64::MAX) }],
-            stacks: StackStatus::ALL
-                .map(Caller::None)
-                .into_iter()
-                .chain([u32::MAX, 0, 1].map(Caller::Node))
-                .map(|caller| StackNode { caller, frame: 0 })
-                .collect(),
-            threads: vec![Thread {
-                pid: Pid(1),
-                tid: Tid(-1),
-                process: Some("é".into()),
-                name: None,
-                container: None,
-                pod: random.bool().then(|| "ns/pod".into()),
-                rank: random.bool().then(|| random.u32(..)),
-            }],
-            ..Batch::default()
         };
-        batch.account.covered.push(Span::new(NodeTime(1), NodeTime(2)));
-        let (span, count) =
-            (batch.account.covered[0], Count { value: 1, enabled_ns: 3, running_ns: 2 });
-        batch.readings.push(Reading { event: 4, span, count, rank: random.bool().then_some(7) });
-        batch.arrivals.push(Arrival { rank: Some(Rank { number: 7, size: None }), at: span.start });
-        batch.vacated_at = random.bool().then_some(span.end);
-        batch.occupancies.push(Occupancy { process: None, span, ns_by_threads: vec![0, 1] });
-        batch.account.losses.push((Loss::Ring, 3));
-        for _ in 0..random.usize(..300) {
-            batch.samples.push(Sample {
-                time: NodeTime(random.i64(0..1 << 55)),
-                cpu: random.u16(..5),
-                thread: random.u32(..),
-                event: random.u32(..),
-                weight: random.u64(..),
-                stack: random.u32(..),
-                running: random.u16(..) * (seed % 2) as u16,
-            });
-        }
-        let markers = &mut batch.markers;
-        for _ in 0..random.usize(..3) * 20 {
-            let frame = random.bool().then(|| (random.u32(..), random.u64(..)));
-            let task = random.bool().then(|| random.u32(..));
-            markers.tags.push(Tag { is_resumed: random.bool(), frame, task });
-            markers.regions.push(Region {
-                label: random.u32(..),
-                number: random.u64(..),
-                pid: Pid(random.i32(..)),
-                tid: Tid(random.i32(..)),
-                span: Span::new(NodeTime(random.i64(..)), NodeTime(random.i64(..))),
-                is_counted: random.bool(),
-            });
-            markers.labels.push(Label { kind: RegionKind::Task, domain: None, name: "é".into() });
-            markers.buckets.push(Bucket { label: 1, durations: Durations::one(random.u64(..)) });
-            markers.gating.standby.push(span);
-        }
-        batch
-    }
-
-    #[test]
-    fn round_trips_but_for_the_stated_rounding() {
-        for seed in 0..50 {
-            let original = batch(seed);
-            let mut decoded = Batch::decode(&original.encode().unwrap()).unwrap();
-            for (got, sent) in decoded.samples.iter_mut().zip(&original.samples) {
-                assert!(got.time.0.abs_diff(sent.time.0) <= TIME_ROUNDING.as_nanos() as u64);
-                got.time = sent.time;
-            }
-            assert_eq!(decoded, original);
-        }
-    }
-
-    #[test]
-    fn every_flipped_byte_and_every_cut_is_noticed() {
-        let bytes = batch(7).encode().unwrap();
-        for place in 0..bytes.len() {
-            let mut damaged = bytes.clone();
-            damaged[place] ^= 0x40;
-            assert!(Batch::decode(&damaged).is_err());
-            assert!(Batch::decode(&bytes[..place]).is_err());
-        }
+        batch.check_limits().map(|()| batch)
     }
 }

@@ -1,0 +1,112 @@
+//! `audit.log`: a line of JSON for each thing that was started, changed, taken or refused.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::net::SocketAddr;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use fleetprof_shared::threads::{blocking, lock};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+const FILE_BYTES: u64 = 64 << 20;
+
+/// Besides the one that is being written.
+const OLDER_FILES: u32 = 9;
+
+/// Anyone can be refused, and must not be able to push the rest out of the log.
+const REFUSALS_A_MINUTE: u64 = 10;
+
+/// Who did it.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Actor {
+    /// From the ticket, and so proven.
+    pub holder: Option<String>,
+    /// As the peer gave it.
+    pub user: Option<String>,
+    pub address: Option<SocketAddr>,
+}
+
+#[derive(Serialize)]
+struct Line<'a> {
+    time: String,
+    action: &'a str,
+    #[serde(flatten)]
+    actor: &'a Actor,
+    #[serde(flatten)]
+    details: Value,
+}
+
+/// The default, which an embedded coordinator has, keeps nothing.
+#[derive(Clone, Default)]
+pub struct Audit {
+    path: Option<Arc<Mutex<PathBuf>>>,
+    refusals: Arc<Mutex<Refusals>>,
+}
+
+#[derive(Default)]
+struct Refusals {
+    since: Option<Instant>,
+    written: u64,
+    left_out: u64,
+}
+
+impl Audit {
+    pub fn in_state(state: &Path) -> Self {
+        Self { path: Some(Arc::new(state.join("audit.log").into())), ..Self::default() }
+    }
+
+    /// For what must not happen unrecorded.
+    pub async fn require(&self, actor: &Actor, action: &str, details: Value) -> Result<()> {
+        let Some(path) = self.path.clone() else { return Ok(()) };
+        let time = format!("{:.3}", jiff::Timestamp::now());
+        let line = serde_json::to_string(&Line { time, action, actor, details })? + "\n";
+        blocking(move || {
+            let path = lock(&path);
+            append(&path, &line).with_context(|| format!("cannot write {}", path.display()))
+        })
+        .await
+    }
+
+    /// For what must go on even on a full disk, such as a stop.
+    pub async fn note(&self, actor: &Actor, action: &str, details: Value) {
+        if let Err(error) = self.require(actor, action, details).await {
+            tracing::warn!("{action} by {actor:?} is not in the audit log: {error:#}");
+        }
+    }
+
+    pub async fn refused(&self, actor: &Actor, reason: &str) {
+        let Some(left_out) = lock(&self.refusals).admit() else { return };
+        let address = actor.address.map(|it| it.to_string()).unwrap_or_default();
+        tracing::info!("turned away {address}: {reason}");
+        self.note(actor, "refused", json!({"reason": reason, "refusals_left_out": left_out})).await;
+    }
+}
+
+impl Refusals {
+    /// How many were left out before this one, unless it is too.
+    fn admit(&mut self) -> Option<u64> {
+        if self.since.is_none_or(|since| since.elapsed() >= Duration::from_secs(60)) {
+            (self.since, self.written) = (Some(Instant::now()), 0);
+        }
+        self.written += 1;
+        self.left_out += 1;
+        (self.written <= REFUSALS_A_MINUTE).then(|| std::mem::take(&mut self.left_out) - 1)
+    }
+}
+
+fn append(path: &Path, line: &str) -> std::io::Result<()> {
+    if path.metadata().is_ok_and(|found| found.len() >= FILE_BYTES) {
+        let older = |age: u32| path.with_added_extension(age.to_string());
+        (1..OLDER_FILES).rev().for_each(|age| drop(fs::rename(older(age), older(age + 1))));
+        fs::rename(path, older(1))?;
+    }
+    let mut file = File::options().create(true).append(true).mode(0o600).open(path)?;
+    let length = file.metadata()?.len();
+    // Half a line would spoil the next one too.
+    file.write_all(line.as_bytes()).inspect_err(|_| drop(file.set_len(length)))
+}
