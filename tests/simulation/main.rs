@@ -1,6 +1,8 @@
 //! The real state machine, clock fit and steering, on simulated nodes and a simulated network.
 //! Every run is decided by its seed.
 
+mod clock;
+mod faults;
 mod node;
 mod world;
 
@@ -66,12 +68,12 @@ fn check(world: &World) -> Vec<Seen> {
                 NodeRecord::Knot(knot) => {
                     clock.get_or_insert_with(|| ClockMap::new(*knot)).push(*knot)
                 }
-                NodeRecord::Batch { key, .. } => stored.push(key.sequence as usize),
+                NodeRecord::Batch { key, .. } => stored.push(*key),
                 _ => {}
             }
         }
         assert!(
-            stored.iter().copied().eq(0..node.sealed.len()),
+            stored.iter().eq(node.sealed.iter().map(|(key, _)| key)),
             "seed {seed}: stored {stored:?} of {}",
             node.sealed.len()
         );
@@ -79,7 +81,7 @@ fn check(world: &World) -> Vec<Seen> {
 
         let clock = clock.unwrap();
         let mut seen = Seen { windows: Vec::new(), worst_error_ns: 0 };
-        for span in node.sealed.iter().flatten() {
+        for span in node.sealed.iter().flat_map(|(_, covered)| covered) {
             for time in (span.start.0..span.end.0).step_by(37_000_000).map(NodeTime) {
                 let error = (clock.to_fleet(time).0 - node.clock.truth(time).0).abs();
                 let bound = nanos(clock.error_over(Span::new(time, time)));
@@ -145,7 +147,7 @@ fn partitions_and_coordinator_restarts_cost_a_planned_timeline_nothing() {
             world.schedule(from + length, Happening::Link(node, true));
         }
         let restart = ms(world.random.u64(3_000..21_000));
-        world.schedule(restart, Happening::Restart);
+        world.schedule(restart, Happening::Crash(Duration::ZERO));
         let world = world.run();
         let planned = timeline_of(&world).windows();
         assert!(check(&world).iter().all(|seen| seen.windows == planned), "seed {seed}");

@@ -1,130 +1,241 @@
-//! A node with a bad clock and late timers, which follows the real steering logic.
+//! A node with a bad clock and late timers. Its steering, sealing and spool are the agent's own.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
-use fastrand::Rng;
-use fleetprof_shared::batch::BatchKey;
-use fleetprof_shared::messages::{CommandState, Progress, Pulled};
+use fleetprof::recording::Reply;
+use fleetprof_agent::{Sealer, Spool};
+use fleetprof_shared::batch::*;
+use fleetprof_shared::messages::{Armed, Assignment, CommandState, Progress, Pulled};
+use fleetprof_shared::problem::Problem;
 use fleetprof_shared::steering::{Launch, Steering};
 use fleetprof_shared::time::{FleetTime, NodeTime, Span};
 
-/// Hours off, and 100 ppm fast or slow. Some change their rate once, as when NTP corrects one.
-pub struct Clock {
-    turn: FleetTime,
-    reading_at_turn: NodeTime,
-    /// Before and after the turn.
-    rates: (f64, f64),
-}
+use crate::clock::Clock;
 
-impl Clock {
-    pub fn random(random: &mut Rng, now: FleetTime) -> Self {
-        let drift = if random.bool() { 100e-6 } else { -100e-6 };
-        let later_drift = drift * [1.0, 1.0, 0.9][random.usize(..3)];
-        Self {
-            turn: now + Duration::from_millis(random.u64(..30_000)),
-            reading_at_turn: NodeTime(random.i64(100_000_000_000..400_000_000_000_000)),
-            rates: (1.0 + drift, 1.0 + later_drift),
-        }
-    }
+const SAMPLE_GAP_NS: usize = 97_000_000;
 
-    /// The worst that the bound allows for: the full drift, first one way and then the other.
-    pub fn make_erratic(&mut self) {
-        self.rates.1 = 2.0 - self.rates.0;
-    }
-
-    fn rate(&self, since_turn: i64) -> f64 {
-        if since_turn < 0 { self.rates.0 } else { self.rates.1 }
-    }
-
-    pub fn read(&self, truth: FleetTime) -> NodeTime {
-        let since_turn = truth.0 - self.turn.0;
-        NodeTime(self.reading_at_turn.0 + (since_turn as f64 * self.rate(since_turn)) as i64)
-    }
-
-    pub fn truth(&self, reading: NodeTime) -> FleetTime {
-        let since_turn = reading.0 - self.reading_at_turn.0;
-        FleetTime(self.turn.0 + (since_turn as f64 / self.rate(since_turn)) as i64)
-    }
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fate {
+    Sealed,
+    /// The spool had no room.
+    Refused,
+    /// Its agent was killed first.
+    Unsealed,
 }
 
 pub struct Node {
     pub clock: Clock,
     /// Out from the coordinator, and back.
     pub delays: (Duration, Duration),
-    pub is_connected: bool,
-    pub steering: Option<Steering>,
+    pub is_reachable: bool,
+    pub spool_bytes: u64,
     pub launches: u32,
+    pub kills: u32,
     pub is_released: bool,
-    /// What each batch covered, by sequence number.
-    pub sealed: Vec<Vec<Span<NodeTime>>>,
-    /// The batches before this one are deleted.
-    pub acknowledged: usize,
+    /// Each batch that the spool took, and what it covered.
+    pub sealed: Vec<(BatchKey, Vec<Span<NodeTime>>)>,
+    /// Every sample. Its place here is its weight.
+    pub samples: Vec<(NodeTime, Fate)>,
+    pub is_running: bool,
+    agent: Option<Agent>,
+    folder: PathBuf,
+}
+
+/// All that a `kill -9` takes.
+struct Agent {
+    spool: Spool,
+    sealer: Sealer,
+    steering: Option<Steering>,
     progress: Progress,
+    is_interrupted: bool,
+    has_begun: bool,
     sampling_since: Option<NodeTime>,
-    unsealed: Vec<Span<NodeTime>>,
+    covered: Vec<Span<NodeTime>>,
     sealed_at: NodeTime,
 }
 
 impl Node {
-    pub fn new(clock: Clock, delays: (Duration, Duration)) -> Self {
+    pub fn new(clock: Clock, delays: (Duration, Duration), folder: PathBuf) -> Self {
         Self {
             clock,
             delays,
-            is_connected: true,
-            steering: None,
+            is_reachable: true,
+            spool_bytes: u64::MAX,
             launches: 0,
+            kills: 0,
             is_released: false,
             sealed: Vec::new(),
-            acknowledged: 0,
-            progress: Progress::default(),
-            sampling_since: Some(NodeTime(0)),
-            unsealed: Vec::new(),
-            sealed_at: NodeTime(0),
+            samples: Vec::new(),
+            is_running: true,
+            agent: None,
+            folder,
         }
+    }
+
+    pub fn holds_recording(&self) -> bool {
+        self.agent.is_some() || (!self.is_running && self.launches > 0 && !self.is_released)
+    }
+
+    fn new_agent(&self, now: NodeTime, least_incarnation: u32, progress: Progress) -> Agent {
+        let spool = Spool::open(self.folder.clone(), self.spool_bytes).unwrap();
+        Agent {
+            // As if it could not count its own starts.
+            sealer: Sealer::new(least_incarnation.max(spool.next_incarnation())),
+            spool,
+            steering: None,
+            is_interrupted: progress.drained,
+            progress,
+            has_begun: false,
+            sampling_since: Some(now),
+            covered: Vec::new(),
+            sealed_at: now,
+        }
+    }
+
+    /// It dies in the middle of writing its next batch.
+    pub fn kill(&mut self) {
+        if let Some(BatchKey { incarnation, segment, sequence }) =
+            self.agent.take().map(|it| it.sealer.next_key())
+        {
+            let path = self.folder.join(format!("{incarnation}-{segment}-{sequence}.batch"));
+            std::fs::write(path, &Batch::default().encode().unwrap()[..9]).unwrap();
+        }
+        (self.is_running, self.kills) = (false, self.kills + 1);
+    }
+
+    pub fn restart(&mut self, truth: FleetTime) {
+        if self.holds_recording() && !self.is_running {
+            let progress = Progress {
+                command: CommandState::Unknown,
+                drained: true,
+                trouble: Some("its agent was restarted".into()),
+                ..Progress::default()
+            };
+            self.agent = Some(self.new_agent(self.clock.read(truth), 0, progress));
+        }
+        self.is_running = true;
+    }
+
+    pub fn arm(&mut self, truth: FleetTime, assignment: &Assignment) -> Reply {
+        let was_interrupted = self.agent.as_mut().map(|it| std::mem::take(&mut it.is_interrupted));
+        let command = match was_interrupted {
+            None if assignment.may_begin => CommandState::Held,
+            None => return no_recording(),
+            Some(true) if assignment.may_resume => CommandState::Running,
+            Some(_) => return Reply::Armed(Armed::default()),
+        };
+        let progress = Progress { command, ..Progress::default() };
+        self.agent =
+            Some(self.new_agent(self.clock.read(truth), assignment.next_incarnation, progress));
+        Reply::Armed(Armed::default())
+    }
+
+    /// Returns whether it had the recording.
+    pub fn steer(&mut self, steering: Steering) -> bool {
+        self.agent.as_mut().map(|agent| agent.steering = Some(steering)).is_some()
     }
 
     /// Returns how long it sleeps, or `None` once it has finished.
     pub fn wake(&mut self, truth: FleetTime) -> Option<Duration> {
-        let now = self.clock.read(truth);
-        let directive = self.steering.as_ref().filter(|_| !self.progress.drained)?.directive(now);
-        let since = std::mem::replace(&mut self.sampling_since, directive.sample.then_some(now));
-        self.unsealed
-            .extend(since.filter(|_| self.launches > 0).map(|since| Span::new(since, now)));
-        if directive.launch != Launch::NotYet && self.progress.command == CommandState::Held {
-            self.launches += 1;
-            self.progress.command = CommandState::Running;
-            if directive.launch == Launch::OnTime {
-                // The events were enabled before the command was let go.
-                self.unsealed.extend(
-                    since.map(|since| Span::new(since.max(now - Duration::from_millis(300)), now)),
-                );
-            }
+        let (now, agent) = (self.clock.read(truth), self.agent.as_mut()?);
+        let directive = agent.steering.as_ref().filter(|_| !agent.progress.drained)?.directive(now);
+        let since = std::mem::replace(&mut agent.sampling_since, directive.sample.then_some(now));
+        let mut enabled = since.filter(|_| agent.has_begun);
+        if directive.launch != Launch::NotYet && !std::mem::replace(&mut agent.has_begun, true) {
+            self.launches += u32::from(agent.progress.command == CommandState::Held);
+            agent.progress.command = CommandState::Running;
+            // The events were enabled before the command was let go.
+            let early = since.map(|since| since.max(now - Duration::from_millis(300)));
+            enabled = early.filter(|_| directive.launch == Launch::OnTime);
         }
-        if !self.unsealed.is_empty()
-            && (directive.finished || now.since(self.sealed_at) > Duration::from_millis(790))
-        {
-            self.sealed.push(std::mem::take(&mut self.unsealed));
-            self.sealed_at = now;
+        if let Some(since) = enabled {
+            agent.covered.push(Span::new(since, now));
+            let times = (since.0 + 10_000..now.0 - 10_000).step_by(SAMPLE_GAP_NS);
+            self.samples.extend(times.map(|time| (NodeTime(time), Fate::Unsealed)));
         }
+        if directive.finished || now.since(agent.sealed_at) > Duration::from_millis(790) {
+            self.seal(now);
+        }
+        let agent = self.agent.as_mut()?;
         if directive.finished {
-            self.progress.drained = true;
-            self.progress.command = CommandState::Exited { status: 143, at: now, killed: true };
+            let key = agent.sealer.next_key();
+            let before = agent.spool.bytes();
+            agent.sealer.close(&agent.spool);
+            self.sealed.extend((agent.spool.bytes() > before).then_some((key, Vec::new())));
+            agent.progress.drained = true;
+            agent.progress.command = match agent.has_begun || self.launches > 0 {
+                true => CommandState::Exited { status: 143, at: now, killed: true },
+                false => CommandState::NeverRan,
+            };
         }
         (!directive.finished).then(|| directive.valid_for.min(Duration::from_millis(200)))
     }
 
-    /// Hands over at most three batches at a time.
-    pub fn pull(&mut self, acknowledged: Option<BatchKey>) -> Pulled {
-        self.acknowledged =
-            self.acknowledged.max(acknowledged.map_or(0, |key| key.sequence as usize + 1));
-        let end = self.sealed.len().min(self.acknowledged + 3);
-        let batch =
-            |sequence| (BatchKey { sequence: sequence as u32, ..BatchKey::default() }, Vec::new());
-        Pulled {
-            progress: self.progress.clone(),
-            batches: (self.acknowledged..end).map(batch).collect(),
-            more_batches: end < self.sealed.len(),
-            ..Pulled::default()
-        }
+    fn seal(&mut self, now: NodeTime) {
+        let Some(agent) = self.agent.as_mut().filter(|agent| !agent.covered.is_empty()) else {
+            return;
+        };
+        let (key, covered) = (agent.sealer.next_key(), std::mem::take(&mut agent.covered));
+        let first = self.samples.partition_point(|(time, _)| *time < covered[0].start);
+        let numbered = (first..).zip(self.samples[first..].iter().map(|(time, _)| *time));
+        let mut batch = batch_of(key, numbered);
+        batch.account = Account { until: now, covered: covered.clone(), ..Account::default() };
+        let is_stored = agent.sealer.seal(&agent.spool, batch, u64::MAX).is_ok();
+        let fate = if is_stored { Fate::Sealed } else { Fate::Refused };
+        self.samples[first..].iter_mut().for_each(|sample| sample.1 = fate);
+        self.sealed.extend(is_stored.then_some((key, covered)));
+        agent.sealed_at = now;
     }
+
+    /// Hands over at most three batches at a time, or with `None` only says whether it has any.
+    pub fn pull(&mut self, acknowledged: Option<Option<BatchKey>>) -> Reply {
+        let Some(agent) = &self.agent else { return no_recording() };
+        let mut pulled = Pulled { progress: agent.progress.clone(), ..Pulled::default() };
+        match acknowledged {
+            Some(key) => agent.spool.serve_batches(key, &mut pulled).unwrap(),
+            None => (pulled.more_batches, pulled.more_output) = (!agent.spool.is_empty(), true),
+        }
+        pulled.more_batches |= pulled.batches.len() > 3;
+        pulled.batches.truncate(3);
+        Reply::Pulled(pulled)
+    }
+
+    pub fn release(&mut self) {
+        self.agent.take().inspect(|agent| agent.spool.delete());
+        self.is_released = true;
+    }
+}
+
+fn no_recording() -> Reply {
+    Reply::Refused(Problem::failure("its agent does not have the recording"))
+}
+
+/// Its stack is one frame deeper than the last batch's, so it cannot be read without that.
+fn batch_of(key: BatchKey, samples: impl Iterator<Item = (usize, NodeTime)>) -> Batch {
+    let stack = key.sequence;
+    let sample = |(id, time)| Sample {
+        time,
+        cpu: 0,
+        thread: 0,
+        event: 0,
+        weight: id as u64,
+        stack,
+        running: 0,
+    };
+    let caller = stack.checked_sub(1).map_or(Caller::None(StackStatus::Complete), Caller::Node);
+    let mut batch = Batch {
+        samples: samples.map(sample).collect(),
+        stacks: vec![StackNode { caller, frame: 0 }],
+        ..Batch::default()
+    };
+    if stack == 0 {
+        let (process, name, container, pod, rank) = Default::default();
+        batch.threads =
+            vec![Thread { pid: Pid(1), tid: Tid(1), process, name, container, pod, rank }];
+        batch.events = vec!["cpu-clock".into()];
+        batch.modules = vec![Module::Opaque("[program]".into())];
+        batch.frames = vec![Frame { module: 0, offset: FileOffset(0) }];
+    }
+    batch
 }

@@ -7,20 +7,24 @@ use fastrand::Rng;
 use fleetprof::api::Control;
 use fleetprof::raw_log::{Header, NodeRecord, Record, SelectedNode};
 use fleetprof::recording::{Action, Call, Event, Recording, Reply};
+use fleetprof_results::manifest::State;
+use fleetprof_shared::batch::BatchKey;
 use fleetprof_shared::clock::{FleetClock, Observation, RoundTrip};
-use fleetprof_shared::messages::Armed;
 use fleetprof_shared::plan::{Plan, Sampling, Target, Timing, When};
+use fleetprof_shared::problem::Problem;
 use fleetprof_shared::steering::Steering;
 use fleetprof_shared::time::FleetTime;
 use fleetprof_shared::timeline::Edit;
+use tempfile::TempDir;
 
-use crate::node::{Clock, Node};
+use crate::clock::Clock;
+use crate::node::Node;
 
 const BEGINNING: FleetTime = FleetTime(1_800_000_000_000_000_000);
 const TICK: Duration = Duration::from_millis(25);
 
 /// A run that is not over by then has hung.
-const LONGEST_RUN: Duration = Duration::from_secs(200);
+const LONGEST_RUN: Duration = Duration::from_secs(400);
 
 #[derive(Clone, Copy)]
 pub struct Conditions {
@@ -34,14 +38,34 @@ pub struct Conditions {
 pub enum Happening {
     Control(Control),
     Link(usize, bool),
-    /// The coordinator dies and starts again from its log.
+    /// The agent is killed, and the next one starts after this long.
+    Kill(usize, Duration),
+    Revive(usize),
+    /// The agent does nothing for this long.
+    Stall(usize, Duration),
+    /// The coordinator is killed, and after this long starts again from what its log has.
+    Crash(Duration),
     Restart,
+    /// Whether the coordinator's disk is full.
+    Disk(bool),
     Tick,
     Wake(usize),
-    // These carry the coordinator's life, and die with it.
-    Request(u32, usize, Call),
-    Steer(u32, usize, u64, Steering),
+    // These carry the coordinator's life, and die with it. The first two also die with their connection.
+    Request(u32, Connection, Call),
+    Steer(u32, Connection, u64, Steering),
     Answer(u32, usize, Event),
+    WrapUp(u32),
+}
+
+/// A node, and how often it has lost or made one.
+pub type Connection = (usize, u32);
+
+#[derive(PartialEq)]
+enum Coordinator {
+    Running,
+    Dead,
+    /// It runs, but has let go of the recording.
+    Settled,
 }
 
 pub struct World {
@@ -50,13 +74,23 @@ pub struct World {
     pub nodes: Vec<Node>,
     pub log: Vec<Record>,
     conditions: Conditions,
-    header: Header,
-    machine: Recording,
+    pub header: Header,
+    pub machine: Recording,
+    coordinator: Coordinator,
+    /// How much of the log is sure to outlast a crash, and how much the tables were made from.
+    synced: usize,
+    pub published: Option<usize>,
+    pub folder: TempDir,
+    is_disk_full: bool,
+    connections: Vec<u32>,
+    /// The faults and commands go on until then.
+    busy_until: FleetTime,
     life: u32,
     now: FleetTime,
     /// The fleet time of the newest knot: finalization may have passed everything before it.
     frozen: FleetTime,
-    stored: Vec<usize>,
+    /// Each node's last batch in the synced part of the log.
+    stored: Vec<Option<BatchKey>>,
     next_wake: Vec<FleetTime>,
     agenda: BTreeMap<(FleetTime, u64), Happening>,
     scheduled: u64,
@@ -65,7 +99,8 @@ pub struct World {
 impl World {
     pub fn new(seed: u64, count: usize, conditions: Conditions, timing: Timing) -> Self {
         let mut random = Rng::with_seed(seed);
-        let mut node = |_| {
+        let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+        let mut node = |index: usize| {
             let mut clock = Clock::random(&mut random, BEGINNING);
             if conditions.delay >= Duration::from_millis(1) && random.bool() {
                 clock.make_erratic();
@@ -73,6 +108,7 @@ impl World {
             Node::new(
                 clock,
                 (conditions.delay.mul_f64(random.f64()), conditions.delay.mul_f64(random.f64())),
+                folder.path().join(index.to_string()),
             )
         };
         let nodes = (0..count).map(&mut node).collect();
@@ -107,10 +143,17 @@ impl World {
             conditions,
             machine: Recording::new(&header, BEGINNING),
             header,
+            coordinator: Coordinator::Running,
+            synced: 0,
+            published: None,
+            folder,
+            is_disk_full: false,
+            connections: vec![0; count],
+            busy_until: BEGINNING,
             life: 0,
             now: BEGINNING,
             frozen: BEGINNING,
-            stored: vec![0; count],
+            stored: vec![None; count],
             next_wake: vec![BEGINNING; count],
             agenda: BTreeMap::new(),
             scheduled: 0,
@@ -122,60 +165,99 @@ impl World {
         self.agenda.insert((self.now + delay, self.scheduled), happening);
     }
 
-    pub fn run(mut self) -> Self {
+    /// For a run that must succeed.
+    pub fn run(self) -> Self {
+        let this = self.run_to_end();
+        assert_eq!(
+            this.machine.exit_status(),
+            0,
+            "seed {}: {:?}",
+            this.seed,
+            this.machine.overview(this.now)
+        );
+        this
+    }
+
+    /// Until nothing more will happen, and no node holds anything.
+    pub fn run_to_end(mut self) -> Self {
+        self.busy_until = self.agenda.keys().last().map_or(self.now, |(time, _)| *time);
         self.connect_all();
         self.schedule(Duration::ZERO, Happening::Tick);
-        while !self.machine.is_settled(self.now) {
+        while self.coordinator != Coordinator::Settled || self.now <= self.busy_until + TICK * 2 {
             let ((time, _), happening) = self.agenda.pop_first().unwrap();
             assert!(time < BEGINNING + LONGEST_RUN, "seed {} hangs", self.seed);
             self.now = time;
             self.happen(happening);
             self.machine.take_actions().into_iter().for_each(|action| self.carry_out(action));
         }
-        assert_eq!(
-            self.machine.exit_status(),
-            0,
-            "seed {}: {:?}",
-            self.seed,
-            self.machine.overview(self.now)
-        );
         self
     }
 
+    fn is_connected(&self, index: usize) -> bool {
+        self.nodes[index].is_reachable && self.nodes[index].is_running
+    }
+
     fn connect_all(&mut self) {
-        for index in (0..self.nodes.len()).filter(|index| self.nodes[*index].is_connected) {
-            self.machine.handle(self.now, index, Event::Online { boot_id: String::new() });
+        (0..self.nodes.len()).for_each(|index| self.change_connection(index));
+    }
+
+    fn change_connection(&mut self, index: usize) {
+        self.connections[index] += 1;
+        let online = Event::Online { boot_id: String::new() };
+        if self.coordinator == Coordinator::Running {
+            let event = if self.is_connected(index) { online } else { Event::Offline };
+            self.machine.handle(self.now, index, event);
         }
     }
 
+    fn later(&mut self, delay: Duration, happening: Happening) {
+        self.busy_until = self.busy_until.max(self.now + delay);
+        self.schedule(delay, happening);
+    }
+
     fn happen(&mut self, happening: Happening) {
+        let is_running = self.coordinator == Coordinator::Running;
         match happening {
-            Happening::Control(control) => {
-                drop(self.machine.control(self.now, control, When::Now).unwrap())
+            Happening::Control(control) if is_running => {
+                // It is refused if the recording has not started, or has ended.
+                let _ = self.machine.control(self.now, control, When::Now);
             }
             Happening::Link(index, is_up) => {
-                self.nodes[index].is_connected = is_up;
-                let event =
-                    if is_up { Event::Online { boot_id: String::new() } } else { Event::Offline };
-                self.machine.handle(self.now, index, event);
+                self.nodes[index].is_reachable = is_up;
+                self.change_connection(index);
             }
-            Happening::Restart => {
-                self.life += 1;
-                self.machine = Recording::new(&self.header, self.now);
-                self.log.iter().for_each(|record| self.machine.restore(record.clone()));
-                self.machine.resume(self.now, false);
-                self.connect_all();
+            Happening::Kill(index, outage) => {
+                self.nodes[index].kill();
+                self.change_connection(index);
+                self.later(outage, Happening::Revive(index));
             }
-            Happening::Tick => {
-                self.machine.tick(self.now);
-                self.schedule(TICK, Happening::Tick);
+            Happening::Revive(index) => {
+                self.nodes[index].restart(self.now);
+                self.change_connection(index);
             }
+            Happening::Stall(index, length) => {
+                self.happen(Happening::Link(index, false));
+                self.wake_after(index, length);
+                self.later(length, Happening::Link(index, true));
+            }
+            Happening::Crash(outage) if is_running => {
+                let kept = if self.is_disk_full {
+                    self.synced
+                } else {
+                    self.random.usize(self.synced..=self.log.len())
+                };
+                self.log.truncate(kept);
+                (self.coordinator, self.life) = (Coordinator::Dead, self.life + 1);
+                self.later(outage, Happening::Restart);
+            }
+            Happening::Restart => self.reopen(),
+            Happening::Disk(is_full) => self.is_disk_full = is_full,
+            Happening::Tick => self.tick(),
             Happening::Wake(index) if self.next_wake[index] == self.now => self.wake(index),
-            Happening::Request(life, index, call) => self.serve(life, index, call),
-            Happening::Steer(life, index, revision, steering) => {
-                let arrives = self.nodes[index].is_connected;
+            Happening::Request(life, connection, call) => self.serve(life, connection, call),
+            Happening::Steer(life, connection @ (index, _), revision, steering) => {
+                let arrives = self.is_open(connection) && self.nodes[index].steer(steering);
                 if arrives {
-                    self.nodes[index].steering = Some(steering);
                     self.wake_after(index, Duration::ZERO);
                 }
                 let heard_at =
@@ -189,8 +271,71 @@ impl World {
             Happening::Answer(life, index, event) if life == self.life => {
                 self.machine.handle(self.now, index, event)
             }
-            Happening::Wake(_) | Happening::Answer(..) => {}
+            Happening::WrapUp(life) if life == self.life => self.wrap_up(),
+            _ => {}
         }
+    }
+
+    fn is_open(&self, (index, number): Connection) -> bool {
+        self.is_connected(index) && self.connections[index] == number
+    }
+
+    fn tick(&mut self) {
+        self.schedule(TICK, Happening::Tick);
+        if self.coordinator == Coordinator::Running {
+            self.machine.tick(self.now);
+            if self.machine.is_settled(self.now) {
+                (self.coordinator, self.life) = (Coordinator::Settled, self.life + 1);
+            }
+        }
+        let is_back =
+            |index: &usize| self.is_connected(*index) && self.nodes[*index].holds_recording();
+        if self.coordinator == Coordinator::Settled
+            && let Some(index) = (0..self.nodes.len()).find(is_back)
+        {
+            self.busy_until = self.busy_until.max(self.now);
+            match self.machine.final_state() {
+                State::Finished => self.reopen(),
+                _ => self.nodes[index].release(),
+            }
+        }
+    }
+
+    fn reopen(&mut self) {
+        (self.coordinator, self.machine) =
+            (Coordinator::Running, Recording::new(&self.header, self.now));
+        self.log.iter().for_each(|record| self.machine.restore(record.clone()));
+        self.machine.resume(self.now, self.published.is_some());
+        self.connect_all();
+    }
+
+    fn wrap_up(&mut self) {
+        if self.machine.final_state() == State::Finished {
+            if !self.sync() {
+                return self.schedule(Duration::from_secs(1), Happening::WrapUp(self.life));
+            }
+            self.published = Some(self.synced);
+        }
+        self.machine.wrapped_up(Ok(()));
+    }
+
+    fn sync(&mut self) -> bool {
+        let outcome =
+            if self.is_disk_full { Err(Problem::failure("the disk is full")) } else { Ok(()) };
+        self.machine.log_synced(self.now, outcome);
+        if !self.is_disk_full {
+            self.keep(self.log.len());
+        }
+        !self.is_disk_full
+    }
+
+    fn keep(&mut self, length: usize) {
+        for record in self.log.get(self.synced..length).unwrap_or_default() {
+            if let Record::Node(index, NodeRecord::Batch { key, .. }) = record {
+                self.stored[*index] = Some(*key);
+            }
+        }
+        self.synced = self.synced.max(length);
     }
 
     fn wake(&mut self, index: usize) {
@@ -222,45 +367,62 @@ impl World {
                     Record::Node(_, NodeRecord::Knot(knot)) => {
                         self.frozen = self.frozen.max(knot.fleet)
                     }
-                    Record::Node(index, NodeRecord::Batch { .. }) => self.stored[*index] += 1,
                     _ => {}
                 }
                 self.log.push(record);
             }
             Action::Call(index, call) => {
+                let acknowledges = matches!(call, Call::Pull { .. } | Call::Release)
+                    && self.machine.final_state() == State::Finished;
+                let call = if acknowledges && !self.sync() { call.unsynced() } else { Some(call) };
                 let delay = self.transit(self.nodes[index].delays.0);
-                self.schedule(delay, Happening::Request(self.life, index, call));
+                self.schedule(
+                    delay,
+                    match call {
+                        Some(call) => {
+                            Happening::Request(self.life, (index, self.connections[index]), call)
+                        }
+                        None => Happening::Answer(self.life, index, Event::Replied(Reply::Failed)),
+                    },
+                );
             }
             Action::Steer { node, revision, steering } => {
-                let delay = self.transit(self.nodes[node].delays.0);
-                self.schedule(delay, Happening::Steer(self.life, node, revision, steering));
+                let start = self.log.iter().position(|record| matches!(record, Record::Started(_)));
+                self.keep(start.expect("the start is logged before it is told") + 1);
+                let (delay, connection) =
+                    (self.transit(self.nodes[node].delays.0), (node, self.connections[node]));
+                self.schedule(delay, Happening::Steer(self.life, connection, revision, steering));
             }
-            Action::Publish | Action::Discard => self.machine.wrapped_up(Ok(())),
+            Action::Publish | Action::Discard => self.schedule(TICK, Happening::WrapUp(self.life)),
         }
     }
 
-    fn serve(&mut self, life: u32, index: usize, call: Call) {
-        let mut delay = self.transit(self.nodes[index].delays.1);
+    fn serve(&mut self, life: u32, connection @ (index, _): Connection, call: Call) {
+        let (mut delay, is_open) =
+            (self.transit(self.nodes[index].delays.1), self.is_open(connection));
         let node = &mut self.nodes[index];
         let reply = match call {
-            _ if !node.is_connected => Reply::Failed,
-            Call::Arm(_) => Reply::Armed(Armed::default()),
+            _ if !is_open => Reply::Failed,
+            Call::Arm(assignment) => node.arm(self.now, &assignment),
             Call::Probe => {
                 let trips = self.burst(index);
                 delay += trips[trips.len() - 1].received.since(self.now);
                 Reply::Probed(Observation::from_burst(&trips, 0).unwrap())
             }
-            Call::Pull { acknowledged, .. } => Reply::Pulled(node.pull(acknowledged)),
+            Call::Pull { acknowledged, .. } => {
+                assert!(
+                    acknowledged <= self.stored[index],
+                    "seed {}: deleted before it was stored",
+                    self.seed
+                );
+                node.pull(Some(acknowledged))
+            }
+            Call::Inquire => node.pull(None),
             Call::Release => {
-                (node.is_released, node.acknowledged) = (true, node.sealed.len());
+                node.release();
                 Reply::Released
             }
         };
-        assert!(
-            self.nodes[index].acknowledged <= self.stored[index],
-            "seed {}: deleted before it was stored",
-            self.seed
-        );
         // The node has acted on the call, but the coordinator never learns that it did.
         let reply = if self.fails() { Reply::Failed } else { reply };
         self.schedule(delay, Happening::Answer(life, index, Event::Replied(reply)));

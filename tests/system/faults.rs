@@ -5,26 +5,13 @@ use std::fs;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::fleet::{
-    TICKET, address_in, detach, fleet, id_of, join, serve, spool_of, wait_for_online,
+    TICKET, address_in, detach, fetch, fleet, id_of, join, serve, spool_of, spooled_batches,
+    wait_for_online,
 };
 use crate::support::process::{column, is_alive};
 use crate::support::relay::Relay;
-use crate::support::results::Tables;
 use crate::support::sandbox::Sandbox;
 use crate::support::wait_until;
-
-fn fetch(sandbox: &Sandbox, recording: &str, folder: &str) -> Tables {
-    sandbox.run(&format!("fetch {recording} -o {folder}")).exits(0);
-    sandbox.tables(folder)
-}
-
-fn spooled_batches(sandbox: &Sandbox, node: &str) -> usize {
-    let recordings = fs::read_dir(spool_of(sandbox, node)).unwrap();
-    let files = recordings
-        .flatten()
-        .flat_map(|recording| fs::read_dir(recording.path()).into_iter().flatten().flatten());
-    files.filter(|file| file.path().extension().is_some_and(|end| end == "batch")).count()
-}
 
 #[test]
 fn a_coordinator_killed_mid_recording_carries_on_and_loses_nothing() {
@@ -189,30 +176,6 @@ fn samples_lost_to_a_stalled_agent_are_counted_even_at_the_very_end() {
         node.lost_samples > 500 && (1300..3000).contains(&(node.samples + node.lost_samples)),
         "{node:?}"
     );
-}
-
-#[test]
-fn a_batch_that_the_spool_cannot_take_leaves_a_counted_gap_and_no_orphaned_stack() {
-    let sandbox = Sandbox::new();
-    sandbox.build("waiter", &[]);
-    let _fleet = fleet(&sandbox, 1);
-    let recording = detach(&sandbox, "--start-paused -- ./waiter");
-    // A folder in the place of the segment's first batch, which has the dictionary, fails its write.
-    let spool = spool_of(&sandbox, "n1").join(id_of(&recording));
-    sandbox.wait_for_state(&recording, "paused");
-    fs::create_dir(spool.join("1-0-0.batch")).unwrap();
-    sandbox.run(&format!("resume {recording}")).exits(0);
-    sandbox.wait_for_samples(&recording);
-    sandbox.touch("done");
-
-    let tables = fetch(&sandbox, &recording, "out");
-    let node = &tables.nodes[0];
-    assert!(
-        node.lost_samples > 0
-            && node.warnings.iter().chain(&node.reason).any(|text| text.contains("spool")),
-        "{node:?}"
-    );
-    assert!(tables.under("main").len() as i64 > node.samples * 9 / 10);
 }
 
 #[test]

@@ -128,7 +128,8 @@ fn a_running_recording_is_left_alone_and_a_killed_one_is_completed() {
         (tables.recording.end_ns, tables.node_statuses()),
         (tables.windows[0].end_ns, vec!["partial"])
     );
-    sandbox.run("finalize --discard-raw out").exits(125).says("not discarded unread");
+    let torn = "printf torn >> out/raw/log; fleetprof finalize --discard-raw out";
+    sandbox.shell(torn).finish().exits(125).says("not discarded unread");
     sandbox.script(
         "fleetprof report out; fleetprof archive out; fleetprof finalize out.tar.gz -o again",
     );

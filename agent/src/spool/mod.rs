@@ -147,9 +147,8 @@ impl Spool {
             // Some file systems have no size.
             let free = if disk.f_blocks == 0 { u64::MAX } else { disk.f_bavail * disk.f_frsize };
             ensure!(free >= reserve + bytes.len() as u64, "its disk is full");
-            let (path, mut options) = (self.path_of(key), File::options());
-            let mut file =
-                options.write(true).create(true).truncate(true).mode(0o600).open(&path)?;
+            let path = self.path_of(key);
+            let mut file = create_private_file(&path)?;
             Ok(file.write_all(bytes).inspect_err(|_| drop(fs::remove_file(&path)))?)
         };
         write().with_context(|| self.cannot_write())
@@ -200,6 +199,10 @@ impl Spool {
             tracing::warn!("cannot delete {}: {error}", self.folder.display());
         }
     }
+}
+
+fn create_private_file(path: &Path) -> std::io::Result<File> {
+    File::options().write(true).create(true).truncate(true).mode(0o600).open(path)
 }
 
 fn key_of(path: &Path) -> Option<BatchKey> {

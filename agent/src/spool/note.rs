@@ -1,6 +1,7 @@
 //! The note that a recording has begun here.
 
 use std::fs;
+use std::io::Write;
 
 use anyhow::{Context, Result};
 use fleetprof_shared::batch::Pid;
@@ -9,7 +10,7 @@ use fleetprof_shared::messages::{Armed, CommandState};
 use fleetprof_shared::time::NodeTime;
 use serde::{Deserialize, Serialize};
 
-use super::Spool;
+use super::{Spool, create_private_file};
 
 const BEGUN: &str = "begun.json";
 const STAGED: &str = "begun.staged";
@@ -29,7 +30,8 @@ pub struct Begun {
 impl Spool {
     /// Writes the note, for [`Self::commit_begun`] to put in place.
     pub(crate) fn stage_begun(&self, begun: &Begun) -> Result<()> {
-        let staged = fs::write(self.folder.join(STAGED), serde_json::to_vec(begun)?);
+        let note = serde_json::to_vec(begun)?;
+        let staged = create_private_file(&self.folder.join(STAGED)).and_then(|mut file| file.write_all(&note));
         staged.with_context(|| format!("{}; free some space there", self.cannot_write()))
     }
 

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::process::{Running, column};
+use super::results::Tables;
 use super::sandbox::{FLEETPROF, Sandbox};
 use super::wait_until;
 
@@ -71,4 +72,17 @@ pub fn id_of(detached: &str) -> &str {
 
 pub fn spool_of(sandbox: &Sandbox, node: &str) -> PathBuf {
     sandbox.path(&format!(".local/state/fleetprof/agents/{node}/spool"))
+}
+
+pub fn spooled_batches(sandbox: &Sandbox, node: &str) -> usize {
+    let recordings = std::fs::read_dir(spool_of(sandbox, node)).unwrap().flatten();
+    let files =
+        recordings.flat_map(|it| std::fs::read_dir(it.path()).into_iter().flatten().flatten());
+    files.filter(|file| file.path().extension().is_some_and(|end| end == "batch")).count()
+}
+
+#[track_caller]
+pub fn fetch(sandbox: &Sandbox, recording: &str, folder: &str) -> Tables {
+    sandbox.run(&format!("fetch {recording} -o {folder}")).exits(0);
+    sandbox.tables(folder)
 }

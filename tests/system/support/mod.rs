@@ -7,6 +7,7 @@ pub mod clues;
 pub mod cluster;
 pub mod fleet;
 pub mod itt;
+pub mod ledger;
 pub mod process;
 pub mod readers;
 pub mod real_programs;

@@ -88,6 +88,16 @@ impl Cluster {
         command
     }
 
+    /// The host's link is delayed, by these options of `wirefilter`, for as long as the result lives.
+    pub fn delay(&self, host: &str, options: &[&str]) -> Running {
+        let mut command = Command::new("nsenter");
+        command.arg(format!("--net=/proc/{}/ns/net", self.hosts.pid())).arg(script("delay"));
+        let mut delay = Running::start(command.arg(host).args(options).current_dir(self.path("")));
+        wait_until("the delay", || delay.stdout().contains("ready") || delay.has_exited());
+        assert!(!delay.has_exited(), "{}", delay.stderr());
+        delay
+    }
+
     /// Starts a shell script on a host, as `root` or `tester`.
     pub fn start_on(&self, host: &str, user: &str, script: &str) -> Running {
         Running::start(self.outside("on").args([host, user, "sh", "-ec", script]))

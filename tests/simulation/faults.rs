@@ -1,0 +1,186 @@
+//! Schedules of random faults. Each ends in the real raw log and the real finalization, and every
+//! sample that a node took must be in the tables once, or be accounted for.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use fleetprof::api::Control;
+use fleetprof::finalize::{Settings, finalize};
+use fleetprof::raw_log::{LogWriter, NodeRecord, Record};
+use fleetprof_results::ResultFolder;
+use fleetprof_results::tables::{NodeRow, SampleRow, WindowRow};
+use fleetprof_shared::plan::Timing;
+use fleetprof_shared::time::{FleetTime, Span};
+
+use crate::node::{Fate, Node};
+use crate::world::{Conditions, Happening, World};
+use crate::{ms, timeline_of};
+
+const NODES: usize = 3;
+
+/// `SCHEDULES` in the environment asks for more.
+const SCHEDULES: u64 = 400;
+
+fn troubled(seed: u64) -> World {
+    let mut random = fastrand::Rng::with_seed(!seed);
+    let loss = [0.0, 0.01, 0.1][random.usize(..3)];
+    let conditions = Conditions { delay: ms([1, 20][random.usize(..2)]), jitter: ms(2), loss };
+    let timing = Timing { duration: Some(ms(15_000)), ..Timing::default() };
+    let mut world = World::new(seed, NODES, conditions, timing);
+    world.nodes[0].spool_bytes = [1500, u64::MAX][random.usize(..2)];
+    for _ in 0..random.usize(1..9) {
+        // Most of what can go wrong does so at the start or the end.
+        let at = ms(match random.u8(..8) {
+            0 => random.u64(..600),
+            1 | 2 => random.u64(14_800..16_200),
+            _ => random.u64(..20_000),
+        });
+        let (node, length) = (random.usize(..NODES), ms(1 << random.u32(5..17)));
+        let (fault, end) = match random.u8(..7) {
+            0 | 1 => (Happening::Link(node, false), Some(Happening::Link(node, true))),
+            2 => (Happening::Kill(node, length), None),
+            3 => (Happening::Stall(node, length), None),
+            4 => (Happening::Crash(length), None),
+            5 => (Happening::Disk(true), Some(Happening::Disk(false))),
+            _ => (Happening::Control(Control::Pause), Some(Happening::Control(Control::Resume))),
+        };
+        world.schedule(at, fault);
+        end.into_iter().for_each(|end| world.schedule(at + length, end));
+    }
+    world
+}
+
+fn write_result(
+    world: &World,
+    records: &[Record],
+    result: &Path,
+    settings: &Settings,
+) -> ResultFolder {
+    let log = LogWriter::create(result).unwrap();
+    log.append(Record::Header(world.header.clone().into()));
+    records.iter().for_each(|record| log.append(record.clone()));
+    log.close().unwrap();
+    let manifest = serde_json::json!({
+        "format": 1, "recording": world.header.id, "fleetprof_version": "", "command_line": [],
+        "plan": world.header.plan, "state": "finished", "nodes": NODES, "created_ns": 0,
+    });
+    std::fs::write(result.join("manifest.json"), manifest.to_string()).unwrap();
+    finalize(result, settings).unwrap();
+    ResultFolder::open(result).unwrap()
+}
+
+/// Only the coordinator's own failure before the start may leave no result.
+fn check(world: &World, seen: &mut BTreeMap<&'static str, usize>) {
+    let mut note = |what, count: usize| *seen.entry(what).or_default() += count;
+    let seed = world.seed;
+    assert!(world.nodes.iter().all(|node| node.launches <= 1), "seed {seed} launches twice");
+    assert!(!world.nodes.iter().any(Node::holds_recording), "seed {seed} leaves a spool");
+    let Some(published) = world.published else {
+        assert!(world.nodes.iter().all(|node| node.launches == 0), "seed {seed} has no result");
+        return note("recordings that never started", 1);
+    };
+    let (log, folder) = (&world.log[..published], world.folder.path().join("result"));
+    let result = write_result(world, log, &folder, &Settings::default());
+    let (samples, windows) =
+        (result.rows::<SampleRow>().unwrap(), result.rows::<WindowRow>().unwrap());
+    let planned = timeline_of(world).windows();
+    for ((index, node), row) in
+        world.nodes.iter().enumerate().zip(result.rows::<NodeRow>().unwrap())
+    {
+        let keys = log.iter().filter_map(|record| match record {
+            Record::Node(it, NodeRecord::Batch { key, .. }) if *it == index => Some(key),
+            _ => None,
+        });
+        assert!(
+            keys.eq(node.sealed.iter().map(|(key, _)| key)),
+            "seed {seed}: the batches of {row:?}"
+        );
+        let own = windows.iter().filter(|window| window.node == row.node);
+        let covered =
+            Vec::from_iter(own.map(|it| Span::new(FleetTime(it.start_ns), FleetTime(it.end_ns))));
+        let own = samples.iter().filter(|sample| sample.node == row.node);
+        balance(seed, node, &row, own.collect(), [&planned, &covered]);
+        note("stored samples", row.samples as usize);
+        note("samples that a spool refused", row.lost_samples as usize);
+        note(
+            "samples that died with an agent",
+            node.samples.iter().filter(|it| it.1 == Fate::Unsealed).count(),
+        );
+        note("nodes with gaps", usize::from(covered != planned));
+        note(
+            "restarted agents that sampled again",
+            usize::from(node.sealed.iter().any(|(key, _)| key.incarnation > 0)),
+        );
+    }
+}
+
+fn balance(
+    seed: u64,
+    node: &Node,
+    row: &NodeRow,
+    samples: Vec<&SampleRow>,
+    [planned, covered]: [&[Span<FleetTime>]; 2],
+) {
+    let stored = BTreeMap::from_iter(samples.iter().map(|it| (it.weight as usize, it.time_ns)));
+    assert_eq!(stored.len(), samples.len(), "seed {seed}: a sample is there twice");
+    assert!(stored.keys().all(|id| node.samples[*id].1 == Fate::Sealed), "seed {seed}");
+    let bound = row.clock_error_ns.unwrap_or(0);
+    for (id, (time, fate)) in node.samples.iter().enumerate() {
+        let truth = node.clock.truth(*time).0;
+        // At an edge, the clock's error decides which side a sample is on.
+        let is_well_in = |spans: &[Span<FleetTime>]| {
+            spans.iter().any(|it| it.start.0 + bound < truth && truth < it.end.0 - bound)
+        };
+        match stored.get(&id) {
+            Some(time_ns) => {
+                assert!((time_ns - truth).abs() <= bound, "seed {seed}: {id} is at the wrong time")
+            }
+            None => assert!(
+                !is_well_in(if *fate == Fate::Sealed { planned } else { covered }),
+                "seed {seed}: sample {id}, {fate:?}, is missing without a word from {row:?}"
+            ),
+        }
+    }
+    let refused = node.samples.iter().filter(|it| it.1 == Fate::Refused).count() as i64;
+    // A count dies with its agent, though the gap remains.
+    assert!(
+        row.lost_samples == refused || (node.kills > 0 && row.lost_samples < refused),
+        "seed {seed}: {row:?}"
+    );
+    assert!(
+        covered == planned || (&*row.status != "complete" && row.reason.is_some()),
+        "seed {seed}: {row:?}"
+    );
+}
+
+#[test]
+fn through_any_faults_each_sample_is_stored_once_or_accounted_for() {
+    let count = std::env::var("SCHEDULES").map_or(SCHEDULES, |count| count.parse().unwrap());
+    let mut seen = BTreeMap::new();
+    (0..count).for_each(|seed| check(&troubled(seed).run_to_end(), &mut seen));
+    println!("{count} schedules: {seen:#?}");
+    assert!(seen.len() == 6 && seen.values().all(|count| *count > 0), "{seen:?}");
+}
+
+#[test]
+fn past_the_limit_on_distinct_stacks_samples_keep_their_function_and_the_result_says_so() {
+    let conditions = Conditions { delay: ms(1), jitter: ms(1), loss: 0.0 };
+    let timing = Timing { duration: Some(ms(30_000)), ..Timing::default() };
+    let world = World::new(1, 1, conditions, timing).run();
+    let [whole, limited] = [None, Some(30)].map(|most_entries| {
+        let folder = world.folder.path().join(format!("{most_entries:?}"));
+        let result = write_result(
+            &world,
+            &world.log,
+            &folder,
+            &Settings { most_entries, ..Settings::default() },
+        );
+        result.rows::<NodeRow>().unwrap().remove(0)
+    });
+    assert!(whole.truncated_samples == 0 && whole.warnings.is_empty(), "{whole:?}");
+    assert!(
+        limited.samples == whole.samples && limited.truncated_samples > whole.samples / 2,
+        "{limited:?}"
+    );
+    assert!(limited.warnings[0].contains("too many distinct stacks"));
+}

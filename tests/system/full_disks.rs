@@ -1,0 +1,167 @@
+//! A disk that fills, under the coordinator, an agent or a plain `record`.
+
+use std::fs;
+
+use rustix::process::Signal;
+
+use crate::support::fleet::{TICKET, detach, fetch, id_of, join, serve, spool_of, spooled_batches};
+use crate::support::ledger::{WITH_LEDGER, assert_balance};
+use crate::support::process::Running;
+use crate::support::sandbox::Sandbox;
+use crate::support::{is_root, wait_until};
+
+/// A sandbox whose commands see a file system of that size at `folder`.
+fn with_small_disk(folder: &str, size: &str) -> (Sandbox, Running) {
+    let mut sandbox = Sandbox::new();
+    sandbox.build("waiter", &[]);
+    let mount = format!(
+        "mkdir -p {folder}; mount -t tmpfs -o size={size} none {folder}; echo ready; exec sleep 600"
+    );
+    let holder = sandbox.shell(&format!("exec unshare --mount sh -ec '{mount}'"));
+    wait_until("the mount", || holder.stdout().contains("ready"));
+    let binaries = std::path::Path::new(crate::support::sandbox::FLEETPROF).parent().unwrap();
+    let path = format!("PATH={}:{}", binaries.display(), std::env::var("PATH").unwrap());
+    let entrance =
+        ["nsenter", "--mount", "--wd", "--target", &holder.pid().to_string(), "env", &path];
+    sandbox.enter_through(entrance.map(Into::into).into());
+    (sandbox, holder)
+}
+
+fn fill(sandbox: &Sandbox, folder: &str) {
+    sandbox.script(&format!("! cat /dev/zero > {folder}/filler"));
+}
+
+#[test]
+fn a_coordinator_waits_out_a_full_disk_across_a_restart_and_the_end_and_loses_nothing() {
+    if !is_root() {
+        return;
+    }
+    let (sandbox, _disk) = with_small_disk("state/recordings", "4m");
+    let mut server = serve(&sandbox, "127.0.0.1:0");
+    let agent = join(&sandbox, WITH_LEDGER, "n1", "--allow-launch");
+    let recording =
+        &detach(&sandbox, "--grace 80s -- sh -c 'sleep 0.3; ./waiter; echo over; sleep 0.3'");
+    let status = || sandbox.run(&format!("status {recording}")).stderr;
+    sandbox.wait_for_samples(recording);
+    fill(&sandbox, "state/recordings");
+    wait_until("the warning", || status().contains("No space left"));
+    sandbox.run(&format!("record {TICKET} --all -- touch ran")).exits(125).says("No space left");
+    server.signal(Signal::KILL);
+    server.finish();
+    let _server = serve(&sandbox, "127.0.0.1:0");
+    wait_until("the warning again", || status().contains("No space left"));
+
+    sandbox.touch("done");
+    sandbox.wait_for_nodes(recording, "recording_state", |_, state| state == "finalizing");
+    assert!(spooled_batches(&sandbox, "n1") > 0 && !sandbox.has("ran"));
+    sandbox.script("rm state/recordings/filler");
+    let tables = fetch(&sandbox, recording, "out");
+    assert_eq!((tables.node_statuses(), tables.nodes[0].exit_code), (vec!["complete"], Some(0)));
+    assert_eq!(sandbox.read("out/logs/n1.stdout"), "over\n");
+    assert_balance(&sandbox.path("out"), "n1", &[agent.stderr()]);
+}
+
+#[test]
+fn tables_that_do_not_fit_are_written_once_they_do() {
+    if !is_root() {
+        return;
+    }
+    let (sandbox, _disk) = with_small_disk("state/recordings", "4m");
+    let (_server, _agent) =
+        (serve(&sandbox, "127.0.0.1:0"), join(&sandbox, "", "n1", "--allow-launch"));
+    let recording = detach(&sandbox, "-- ./waiter");
+    sandbox.wait_for_samples(&recording);
+    // The log has its room already, and so goes on.
+    sandbox.script(&format!(
+        "fallocate --keep-size --length 2M state/recordings/{}/raw/log",
+        id_of(&recording)
+    ));
+    fill(&sandbox, "state/recordings");
+    sandbox.touch("done");
+    let mut fetching = sandbox.start(&format!("fetch {recording} -o out"));
+    wait_until("the warning", || {
+        fetching.stderr().contains("No space left") || fetching.has_exited()
+    });
+    sandbox.script("rm state/recordings/filler");
+    fetching.finish().exits(0);
+    assert_eq!(sandbox.tables("out").node_statuses(), ["complete"]);
+}
+
+#[test]
+fn a_plain_record_gives_up_after_the_grace_and_finalize_completes_its_folder() {
+    if !is_root() {
+        return;
+    }
+    let (sandbox, _disk) = with_small_disk("small", "32m");
+    let mut record = sandbox.start("record --grace 1s -o small/out -- ./waiter");
+    sandbox.wait_for_samples("small/out");
+    fill(&sandbox, "small");
+    wait_until("the warning", || record.stderr().contains("No space left"));
+    sandbox.wait_for_samples("small/out");
+    let taken = sandbox.json("status small/out")[0]["samples"].as_u64().unwrap();
+    sandbox.touch("done");
+    record.finish().exits(125).says("run `fleetprof finalize small/out`");
+    sandbox.script("rm small/filler; fleetprof finalize small/out; cp -r small/out out");
+    let tables = sandbox.tables("out");
+    assert!(tables.samples.len() as u64 + 5 >= taken, "{} of {taken}", tables.samples.len());
+    tables.expect(&["spin_waiting", "main"], "complete");
+}
+
+#[test]
+fn an_agent_with_a_full_disk_keeps_its_batches_in_memory() {
+    if !is_root() {
+        return;
+    }
+    let (sandbox, _disk) = with_small_disk("small", "4m");
+    let mut server = serve(&sandbox, "127.0.0.1:0");
+    let agent = join(&sandbox, WITH_LEDGER, "n1", "--allow-launch --state small/agent");
+    let recording = detach(&sandbox, "-- sh -c 'sleep 0.3; ./waiter; sleep 0.3'");
+    sandbox.wait_for_samples(&recording);
+    fill(&sandbox, "small");
+    server.signal(Signal::KILL);
+    server.finish();
+    let sealed = || agent.stderr().matches(" sealed ").count();
+    let before = sealed();
+    wait_until("batches to pile up", || sealed() > before + 4);
+    let _server = serve(&sandbox, "127.0.0.1:0");
+    sandbox.touch("done");
+    assert_eq!(fetch(&sandbox, &recording, "out").node_statuses(), ["complete"]);
+    assert_balance(&sandbox.path("out"), "n1", &[agent.stderr()]);
+}
+
+#[test]
+fn a_spool_at_its_limit_keeps_its_earlier_batches_and_counts_the_rest_to_the_very_end() {
+    let sandbox = Sandbox::new();
+    sandbox.build("split", &[]);
+    let mut server = serve(&sandbox, "127.0.0.1:0");
+    let _agent = join(&sandbox, "", "n1", "--allow-launch --spool-limit 6KB");
+    let script =
+        "until test -e go; do sleep 0.1; done; ./split 4; head -c 9000000 /dev/zero; touch over";
+    let recording = detach(&sandbox, &format!("-- sh -c '{script}'"));
+    sandbox.wait_for_nodes(&recording, "command_running", |_, is_running| is_running == "true");
+    server.signal(Signal::KILL);
+    server.finish();
+    sandbox.touch("go");
+    wait_until("the command to end", || sandbox.has("over"));
+    let output = spool_of(&sandbox, "n1").join(id_of(&recording)).join("stdout");
+    wait_until("the output to be trimmed", || {
+        std::os::unix::fs::MetadataExt::blocks(&output.metadata().unwrap()) < 200
+    });
+
+    let _server = serve(&sandbox, "127.0.0.1:0");
+    let tables = fetch(&sandbox, &recording, "out");
+    let node = &tables.nodes[0];
+    assert!(
+        &*node.status == "partial" && node.reason.as_ref().unwrap().contains("--spool-limit"),
+        "{node:?}"
+    );
+    assert!(
+        node.lost_samples > 500 && (3600..5000).contains(&(node.samples + node.lost_samples)),
+        "{node:?}"
+    );
+    assert!(tables.under("main").iter().all(|sample| tables.callers(sample).len() > 2));
+    assert_eq!(
+        (fs::metadata(sandbox.path("out/logs/n1.stdout")).unwrap().len(), node.exit_code),
+        (6000, Some(0))
+    );
+}

@@ -1,0 +1,149 @@
+//! An agent, a coordinator or a `record` that is stopped or killed, and what carries on.
+
+use std::fs;
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::support::fleet::{
+    TICKET, address_in, detach, fetch, fleet, join, serve, spooled_batches,
+};
+use crate::support::ledger::{WITH_LEDGER, assert_balance};
+use crate::support::process::{Running, is_alive};
+use crate::support::sandbox::Sandbox;
+use crate::support::wait_until;
+
+#[test]
+fn a_restarted_agent_samples_its_running_command_again_and_can_still_end_it() {
+    let sandbox = Sandbox::new();
+    sandbox.build("waiter", &[]);
+    let (_server, mut agents) = fleet(&sandbox, 1);
+    let recording =
+        detach(&sandbox, "--kill --grace 80s -- sh -c 'echo $$ >> launched; exec ./waiter'");
+    for signal in [Signal::TERM, Signal::KILL] {
+        sandbox.wait_for_samples(&recording);
+        agents[0].signal(signal);
+        agents[0].finish();
+        agents[0] = join(&sandbox, "", "n1", "--allow-launch");
+        wait_until("the agent to attach", || agents[0].stderr().contains("sampling again"));
+    }
+    sandbox.wait_for_samples(&recording);
+    sandbox.run(&format!("stop {recording}")).exits(0);
+    let (tables, launched) = (fetch(&sandbox, &recording, "out"), sandbox.read("launched"));
+    assert!(launched.lines().count() == 1 && !is_alive(&launched));
+    assert_eq!((tables.node_statuses(), tables.nodes[0].exit_code), (vec!["partial"], Some(0)));
+    let (windows, samples) =
+        (tables.windows_of("n1"), tables.expect(&["spin_waiting", "main"], "complete"));
+    assert_eq!((windows.len(), windows[2].1), (3, tables.recording.end_ns));
+    assert!(
+        windows
+            .iter()
+            .all(|(start, end)| samples.iter().any(|it| (start..end).contains(&&it.time_ns)))
+    );
+}
+
+#[test]
+fn a_flight_recorder_keeps_its_ring_across_a_kill_of_its_agent() {
+    let sandbox = Sandbox::new();
+    sandbox.build("waiter", &[]);
+    let (_server, mut agents) = fleet(&sandbox, 1);
+    let target = sandbox.start_target("./waiter", "waiter");
+    let recording = detach(&sandbox, &format!("--pid {} --keep-last 2m --grace 80s", target.pid()));
+    sandbox.wait_for_samples(&recording);
+    agents[0].signal(Signal::KILL);
+    agents[0].finish();
+    agents[0] = join(&sandbox, "", "n1", "");
+    wait_until("the agent to attach", || agents[0].stderr().contains("sampling again"));
+    sandbox.wait_for_samples(&recording);
+    sandbox.run(&format!("snapshot {recording} -o out")).exits(0);
+    let tables = sandbox.tables("out");
+    let (windows, samples) =
+        (tables.windows_of("n1"), tables.expect(&["spin_waiting", "main"], "complete"));
+    assert_eq!(windows.len(), 2);
+    assert!(samples[0].time_ns < windows[0].1 && samples.last().unwrap().time_ns > windows[1].0);
+}
+
+#[test]
+fn binaries_that_only_a_killed_agent_had_seen_still_get_their_names() {
+    let sandbox = Sandbox::new();
+    sandbox.build("named", &[]);
+    let mut server = serve(&sandbox, "127.0.0.1:0");
+    let mut agent = join(&sandbox, WITH_LEDGER, "n1", "--allow-launch");
+    let script = "until test -e go; do sleep 0.1; done; ./named 0.5; touch over; sleep 3";
+    let recording = detach(&sandbox, &format!("-- sh -c '{script}'"));
+    sandbox.wait_for_nodes(&recording, "command_running", |_, is_running| is_running == "true");
+    server.signal(Signal::KILL);
+    server.finish();
+    sandbox.touch("go");
+    wait_until("the program to end", || sandbox.has("over"));
+    let before = spooled_batches(&sandbox, "n1");
+    wait_until("its samples to be sealed", || spooled_batches(&sandbox, "n1") > before + 1);
+    agent.signal(Signal::KILL);
+    let first_log = agent.finish().stderr;
+
+    let _server = serve(&sandbox, "127.0.0.1:0");
+    let agent = join(&sandbox, WITH_LEDGER, "n1", "--allow-launch");
+    fetch(&sandbox, &recording, "out").expect(&["spin_named", "outer", "main"], "complete");
+    assert_balance(&sandbox.path("out"), "n1", &[first_log, agent.stderr()]);
+}
+
+#[test]
+fn agents_hear_from_a_restarted_coordinator_that_their_connections_are_gone() {
+    let sandbox = Sandbox::new();
+    let (mut server, agents) = fleet(&sandbox, 1);
+    // Held still, so that a slow restart cannot make it time out first.
+    agents[0].signal(Signal::STOP);
+    server.signal(Signal::KILL);
+    server.finish();
+    let _server = serve(&sandbox, &address_in(&sandbox, "state/agent.ticket"));
+    agents[0].signal(Signal::CONT);
+    wait_until("the agent to join again", || agents[0].stderr().matches("joined").count() == 2);
+    assert!(agents[0].stderr().contains("(reset by peer)"), "{}", agents[0].stderr());
+    assert_eq!(sandbox.json(&format!("nodes {TICKET}"))[0]["online"], true);
+}
+
+#[test]
+fn finalize_takes_in_what_the_agent_of_a_killed_record_had_not_sent() {
+    for options in ["", "--keep-last 1m"] {
+        let sandbox = Sandbox::new();
+        sandbox.build("named", &[]);
+        let script = "echo $PPID >agent; echo $$ >command; until test -e go; do sleep 0.1; done; exec ./named done";
+        let mut record = sandbox
+            .fleetprof(&format!("record {options} --local-nodes 1 -o out -- sh -c '{script}'"));
+        let mut record = Running::start(record.env("FLEETPROF_LOG", "debug"));
+        sandbox.wait_for_nodes("out", "command_running", |_, is_running| is_running == "true");
+        record.signal(Signal::STOP);
+        sandbox.touch("go");
+        let counts = || {
+            Vec::from_iter(
+                record
+                    .stderr()
+                    .lines()
+                    .filter_map(|it| it.rsplit_once("samples=")?.1.parse::<u32>().ok()),
+            )
+        };
+        wait_until("samples to be sealed", || counts().iter().sum::<u32>() > 500);
+        record.signal(Signal::KILL);
+        wait_until("the agent to go", || !is_alive(&sandbox.read("agent")));
+        let log = record.finish().stderr;
+        assert!(is_alive(&sandbox.read("command")));
+        kill_process(
+            Pid::from_raw(sandbox.read("command").trim().parse().unwrap()).unwrap(),
+            Signal::KILL,
+        )
+        .unwrap();
+
+        sandbox.run("finalize out").exits(0).says("cut short");
+        fs::remove_file(sandbox.path("named")).unwrap();
+        let tables = sandbox.tables("out");
+        assert!(tables.expect(&["spin_named", "outer", "main"], "complete").len() > 400);
+        assert!(sealed_all(&log, tables.samples.len()), "{log}");
+        sandbox.run("finalize out").exits(0);
+        assert_eq!(sandbox.tables("out"), tables);
+    }
+}
+
+/// But for the few that come before the start's cut.
+fn sealed_all(log: &str, stored: usize) -> bool {
+    let counts = log.lines().filter_map(|it| it.rsplit_once("samples=")?.1.parse::<usize>().ok());
+    counts.sum::<usize>() <= stored + 5
+}
