@@ -62,14 +62,14 @@ fn a_coordinator_waits_out_a_full_disk_across_a_restart_and_the_end_and_loses_no
 }
 
 #[test]
-fn tables_that_do_not_fit_are_written_once_they_do() {
+fn output_and_tables_that_do_not_fit_are_written_once_they_do() {
     if !is_root() {
         return;
     }
     let (sandbox, _disk) = with_small_disk("state/recordings", "4m");
     let (_server, _agent) =
         (serve(&sandbox, "127.0.0.1:0"), join(&sandbox, "", "n1", "--allow-launch"));
-    let recording = detach(&sandbox, "-- ./waiter");
+    let recording = detach(&sandbox, "-- sh -c './waiter; echo over'");
     sandbox.wait_for_samples(&recording);
     // The log has its room already, and so goes on.
     sandbox.script(&format!(
@@ -85,6 +85,8 @@ fn tables_that_do_not_fit_are_written_once_they_do() {
     sandbox.script("rm state/recordings/filler");
     fetching.finish().exits(0);
     assert_eq!(sandbox.tables("out").node_statuses(), ["complete"]);
+    let stored = format!("cat state/recordings/{}/logs/n1.stdout", id_of(&recording));
+    wait_until("the output", || sandbox.shell(&stored).finish().stdout == "over\n");
 }
 
 #[test]
@@ -164,4 +166,29 @@ fn a_spool_at_its_limit_keeps_its_earlier_batches_and_counts_the_rest_to_the_ver
         (fs::metadata(sandbox.path("out/logs/n1.stdout")).unwrap().len(), node.exit_code),
         (6000, Some(0))
     );
+}
+
+#[test]
+fn a_node_that_returns_to_a_full_disk_is_merged_in_once_there_is_room() {
+    if !is_root() {
+        return;
+    }
+    let (sandbox, _disk) = with_small_disk("state/recordings", "4m");
+    let (_server, mut agent) = (serve(&sandbox, "127.0.0.1:0"), join(&sandbox, "", "n1", ""));
+    let target = sandbox.start_target("./waiter", "waiter");
+    let recording = detach(&sandbox, &format!("--pid {} --keep-last 1m --grace 0s", target.pid()));
+    sandbox.wait_for_samples(&recording);
+    agent.signal(Signal::KILL);
+    agent.finish();
+    assert!(fetch(&sandbox, &recording, "without").samples.is_empty());
+    let manifest =
+        format!("grep -q 'exit_status.: 0' state/recordings/{}/manifest.json", id_of(&recording));
+    wait_until("the recording to settle", || sandbox.shell(&manifest).finish().status == 0);
+    fill(&sandbox, "state/recordings");
+    let _agent = join(&sandbox, "", "n1", "");
+    assert!(spooled_batches(&sandbox, "n1") > 0);
+    sandbox.script("rm state/recordings/filler");
+    sandbox.wait_for_nodes(&recording, "samples", |_, samples| samples != "0");
+    wait_until("the spool to be released", || spooled_batches(&sandbox, "n1") == 0);
+    assert!(fetch(&sandbox, &recording, "merged").samples.len() > 100);
 }

@@ -42,6 +42,24 @@ fn a_restarted_agent_samples_its_running_command_again_and_can_still_end_it() {
 }
 
 #[test]
+fn a_command_that_was_to_be_ended_during_its_agents_absence_is_ended_by_the_next() {
+    let sandbox = Sandbox::new();
+    sandbox.build("waiter", &[]);
+    let (_server, mut agents) = fleet(&sandbox, 1);
+    let recording =
+        detach(&sandbox, "--kill --grace 80s -- sh -c 'echo $$ > launched; exec ./waiter'");
+    sandbox.wait_for_samples(&recording);
+    agents[0].signal(Signal::TERM);
+    agents[0].finish().exits(0);
+    let mut stop = sandbox.start(&format!("stop {recording}"));
+    sandbox.wait_for_nodes(&recording, "recording_state", |_, state| state == "finalizing");
+    let _agent = join(&sandbox, "", "n1", "--allow-launch");
+    stop.finish().exits(0);
+    assert_eq!(fetch(&sandbox, &recording, "out").nodes[0].exit_code, Some(0));
+    assert!(!is_alive(&sandbox.read("launched")));
+}
+
+#[test]
 fn a_flight_recorder_keeps_its_ring_across_a_kill_of_its_agent() {
     let sandbox = Sandbox::new();
     sandbox.build("waiter", &[]);

@@ -64,6 +64,10 @@ fn rotation_ends_old_tickets_even_in_use_and_keeps_the_nodes_that_have_joined() 
     sandbox.wait_for_samples(&format!("out {TICKET}"));
     sandbox.run("ticket rotate operator --overlap 1h --ticket mine").exits(0).says("So has mine");
     sandbox.run("list --ticket old").exits(0);
+    sandbox
+        .run("ticket issue operator -o escape --ticket old")
+        .exits(2)
+        .says("cannot make tickets");
     sandbox.run("ticket rotate operator --ticket mine").exits(0);
     record.finish().exits(2).says("has been rotated").says("the recording may go on");
     sandbox.run("ticket rotate agent --ticket mine").exits(0).says("Nodes that have joined stay");

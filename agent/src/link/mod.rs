@@ -24,7 +24,7 @@ use crate::{StopSignals, machine};
 /// How long a stopping agent stays for its last batches to be pulled. The rest keep in the spool.
 const HAND_OVER: Duration = Duration::from_secs(3);
 
-const TRIM_EVERY: Duration = Duration::from_secs(2);
+const TIDY_EVERY: Duration = Duration::from_secs(2);
 
 /// Runs an agent's networking, which has one thread.
 pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
@@ -76,7 +76,7 @@ impl Link {
     pub async fn run(mut self, embedded: bool) -> Result<()> {
         let mut signals = StopSignals::install()?;
         let sessions = self.sessions.clone();
-        tokio::spawn(keep_trimming(sessions.clone()));
+        tokio::spawn(keep_tidy(sessions.clone()));
         let stopped = async {
             // Ctrl-C reaches an embedded agent too, but it is for `record` to act on.
             if embedded {
@@ -168,11 +168,11 @@ async fn wind_up(sessions: &Sessions, patience: Duration) {
 }
 
 /// Commands go on writing whether or not there is a coordinator to take their output.
-async fn keep_trimming(sessions: Arc<Sessions>) {
+async fn keep_tidy(sessions: Arc<Sessions>) {
     loop {
-        sleep(TRIM_EVERY).await;
+        sleep(TIDY_EVERY).await;
         for session in sessions.all() {
-            let _ = tokio::task::spawn_blocking(move || session.spool.trim_output()).await;
+            let _ = tokio::task::spawn_blocking(move || session.spool.tidy()).await;
         }
     }
 }

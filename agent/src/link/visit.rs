@@ -8,7 +8,7 @@ use fleetprof_shared::problem::Kind;
 use quinn::ConnectionError;
 use tokio::time::Instant;
 
-use super::{HAND_OVER, Link, keep_trimming, rest, wait_until, wind_up};
+use super::{HAND_OVER, Link, keep_tidy, rest, wait_until, wind_up};
 use crate::StopSignals;
 use crate::session::Sessions;
 
@@ -34,7 +34,7 @@ impl Link {
     ) -> Result<()> {
         let (mut signals, sessions) = (StopSignals::install()?, self.sessions.clone());
         let mut dialled = self.introduce(may_rename).await?;
-        tokio::spawn(keep_trimming(sessions.clone()));
+        tokio::spawn(keep_tidy(sessions.clone()));
         let told_to_go = async {
             let in_slurm = std::env::var_os("SLURM_JOB_ID").is_some();
             let grace = if in_slurm { SLURM_GRACE / 2 } else { HAND_OVER };

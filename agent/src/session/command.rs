@@ -4,7 +4,6 @@ use std::sync::mpsc::Receiver;
 
 use fleetprof_shared::clock::node_now;
 use fleetprof_shared::messages::CommandState;
-use fleetprof_shared::threads::lock;
 
 use super::Session;
 use crate::spool::Begun;
@@ -20,10 +19,7 @@ pub fn supervise(session: &Session, held: Vec<HeldCommand>, go: &Receiver<()>) {
         }
         Err(_never_told_to) => CommandState::NeverRan,
     };
-    // The exit may end this agent, so it is not announced while children are still being ended.
-    let _ending = lock(&session.ending);
-    session.state().progress.command = outcome;
-    session.nudge();
+    session.conclude(outcome);
 }
 
 fn run(session: &Session, runs: Vec<HeldCommand>) -> CommandState {

@@ -24,6 +24,8 @@ pub struct Spent {
     /// The rows that thinning makes fewer: samples, but not waits or regions.
     pub points: usize,
     pub sampled_for: Duration,
+    /// Of the recording.
+    pub age: Duration,
     /// The thinning that was in force, for any reason.
     pub one_in: u32,
 }
@@ -58,7 +60,8 @@ impl DataBudget {
     /// `left` is the sampling that is still planned, if the recording has an end.
     pub fn spend(&mut self, spent: Spent, left: Option<Duration>) {
         if self.sampled_for.is_zero() {
-            self.sampled_for = spent.sampled_for.mul_f64(self.used as f64 / spent.bytes as f64);
+            let at_this_rate = spent.sampled_for.mul_f64(self.used as f64 / spent.bytes as f64);
+            self.sampled_for = at_this_rate.min(spent.age);
         }
         self.used += spent.bytes;
         self.sampled_for += spent.sampled_for;
@@ -116,7 +119,17 @@ mod tests {
                 let (bytes, one_in) = (200 + 3 * rows as u64, budget.one_in);
                 assert!(bytes <= budget.room(), "it is full at {now} s");
                 let left = is_planned.then(|| Duration::from_secs_f64((seconds - now).max(0.0)));
-                budget.spend(Spent { bytes, rows, points: rows, sampled_for, one_in }, left);
+                budget.spend(
+                    Spent {
+                        bytes,
+                        rows,
+                        points: rows,
+                        sampled_for,
+                        age: Duration::from_secs_f64(now),
+                        one_in,
+                    },
+                    left,
+                );
                 late_rows += if now > seconds * 0.9 { rows } else { 0 };
                 (sealed_at, waiting) = (now, 0.0);
             }

@@ -159,6 +159,12 @@ impl Session {
         state.halted || state.steering.as_ref().is_some_and(is_over)
     }
 
+    fn age(&self) -> Duration {
+        let since_start =
+            |it: &Arc<Steering>| it.knot.to_fleet(node_now()).since(it.timeline.start());
+        self.state().steering.as_ref().map(since_start).unwrap_or_default()
+    }
+
     /// What the timeline still has, if it has an end.
     fn sampling_left(&self) -> Option<Duration> {
         let steering = self.state().steering.clone()?;
@@ -210,6 +216,13 @@ impl Session {
         let Progress { drained, command, .. } = state.progress;
         let stays = state.is_suspended || !command.is_over();
         state.released || (drained && stays && self.spool.is_empty())
+    }
+
+    /// The exit may end this agent, so it is not announced while children are still being ended.
+    fn conclude(&self, command: CommandState) {
+        let _ending = lock(&self.ending);
+        self.state().progress.command = command;
+        self.nudge();
     }
 
     fn report_trouble(&self, trouble: String) {

@@ -221,6 +221,7 @@ impl Pipeline {
                 length(&batch.account.covered),
                 length(&batch.markers.gating.standby),
             ),
+            age: self.session.age(),
             one_in: self.one_in,
         };
         let room = self.budget.as_ref().map_or(u64::MAX, DataBudget::room);

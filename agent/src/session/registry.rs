@@ -63,9 +63,12 @@ impl Sessions {
     fn arm_once(&self, id: RecordingId, assignment: &Assignment) -> Result<Armed> {
         let _changing = lock(&self.changing);
         if let Ok(session) = self.get(&id) {
-            let interrupted = session.state().interrupted.take().filter(|_| assignment.may_resume);
-            if let Some(Err(error)) = interrupted.map(|note| self.resume(&id, assignment, note)) {
+            let interrupted = session.state().interrupted.take();
+            if let Some(note) = interrupted
+                && let Err(error) = self.resume(&id, assignment, note.clone())
+            {
                 tracing::info!(recording = %id, "not sampled again, because {error:#}");
+                session.keep_watch_on_command(&note)?;
             }
             return Ok(session.armed.clone());
         }
@@ -88,6 +91,7 @@ impl Sessions {
     }
 
     fn resume(&self, id: &RecordingId, assignment: &Assignment, before: Begun) -> Result<()> {
+        ensure!(assignment.may_resume, "its sampling has ended");
         let assignment =
             Assignment { target: before.remaining_target(assignment)?, ..assignment.clone() };
         self.start(id, &assignment, Some(before))?;
@@ -102,8 +106,8 @@ impl Sessions {
         before: Option<Begun>,
     ) -> Result<Armed> {
         let ring_bytes = assignment.keep_last.map_or(u64::MAX, |_| assignment.limits.data_bytes);
-        let spool =
-            Spool::open(self.folder.join(id.as_str()), self.settings.spool_bytes.min(ring_bytes))?;
+        let spool = Spool::open(self.folder.join(id.as_str()), self.settings.spool_bytes)?
+            .with_batches_up_to(ring_bytes);
         let session = Session::arm(
             id.clone(),
             assignment,

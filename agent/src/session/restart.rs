@@ -1,5 +1,7 @@
 //! A recording outlives its agent. The next one serves the spool, and attaches to the target again.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, ensure};
 use fleetprof_shared::batch::Pid;
 use fleetprof_shared::clock::boot_id;
@@ -9,8 +11,10 @@ use fleetprof_shared::plan::{Attach, Target};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::Session;
+use super::watch::outlast;
 use crate::proc::is_alive_since;
 use crate::spool::{Begun, Spool};
+use crate::target::Family;
 
 const RESTARTED: &str = "its agent was restarted";
 const STOPPED: &str = "its agent was stopped";
@@ -48,6 +52,18 @@ impl Session {
             trouble: Some(RESTARTED.into()),
             ..Progress::default()
         };
+    }
+
+    /// For one that samples no more. Its command must still be waited for, and perhaps ended.
+    pub(super) fn keep_watch_on_command(self: &Arc<Self>, before: &Begun) -> Result<()> {
+        let is_running =
+            |pid: &Pid| before.armed.boot_id == boot_id() && is_alive_since(*pid, before.armed_at);
+        let Some(pid) = before.launched.filter(is_running) else { return Ok(()) };
+        let (session, since) = (self.clone(), before.armed_at);
+        self.state().survivors = Some(Family::of([(pid, since)].into_iter()));
+        self.state().progress.command = CommandState::Running;
+        let watch = move || session.conclude(outlast(&session, pid, since));
+        Ok(std::thread::Builder::new().name("target".into()).spawn(watch).map(drop)?)
     }
 
     /// `has_successor` is for an agent that may be started again.

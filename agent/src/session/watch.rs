@@ -7,7 +7,6 @@ use std::time::Duration;
 use fleetprof_shared::batch::Pid;
 use fleetprof_shared::clock::node_now;
 use fleetprof_shared::messages::CommandState;
-use fleetprof_shared::threads::lock;
 use fleetprof_shared::time::NodeTime;
 
 use super::Session;
@@ -54,13 +53,11 @@ pub fn keep_looking(
         None if has_begun => CommandState::Detached,
         None => CommandState::NeverRan,
     };
-    let _ending = lock(&session.ending);
-    session.state().progress.command = outcome;
-    session.nudge();
+    session.conclude(outcome);
 }
 
 /// The command of an earlier agent is not our child, so its status goes to another.
-fn outlast(session: &Session, pid: Pid, since: NodeTime) -> CommandState {
+pub fn outlast(session: &Session, pid: Pid, since: NodeTime) -> CommandState {
     while is_alive_since(pid, since) && !session.state().released {
         std::thread::sleep(LOOK_EVERY);
     }

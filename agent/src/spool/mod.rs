@@ -39,8 +39,11 @@ const PULL_BYTES: usize = 1 << 20;
 
 pub struct Spool {
     folder: PathBuf,
-    /// For the batches, and again for each output stream.
     capacity: u64,
+    /// For each stream.
+    output_capacity: u64,
+    /// Held while batches go to the disk.
+    writing: Mutex<()>,
     held: Mutex<BTreeMap<BatchKey, Held>>,
     offers: Mutex<offers::Offers>,
     pins: Mutex<Vec<ring::Pin>>,
@@ -72,10 +75,16 @@ impl Spool {
         Ok(Self {
             folder,
             capacity,
+            output_capacity: capacity,
+            writing: Mutex::default(),
             held: held.into(),
             offers: offers.into(),
             pins: Mutex::default(),
         })
+    }
+
+    pub(crate) fn with_batches_up_to(self, bytes: u64) -> Self {
+        Self { capacity: self.capacity.min(bytes), ..self }
     }
 
     fn path_of(&self, key: BatchKey) -> PathBuf {
@@ -104,6 +113,7 @@ impl Spool {
             "its spool was full, at {} (see the agent's --spool-limit)",
             written_size(self.capacity)
         );
+        let _writing = lock(&self.writing);
         // In order, so that what a crash leaves on the disk has its dictionaries.
         let in_memory = match self.move_to_disk().and_then(|()| self.write(key, bytes)) {
             Ok(()) => None,
@@ -127,6 +137,13 @@ impl Spool {
         let held = lock(&self.held);
         let newest = held.iter().rev().map_while(|(key, it)| Some((*key, it.in_memory.clone()?)));
         newest.collect()
+    }
+
+    /// Call now and then, whether or not there are new batches.
+    pub(crate) fn tidy(&self) {
+        self.trim_output();
+        let _writing = lock(&self.writing);
+        let _ = self.move_to_disk();
     }
 
     fn move_to_disk(&self) -> Result<()> {

@@ -31,7 +31,8 @@ impl Spool {
     /// Writes the note, for [`Self::commit_begun`] to put in place.
     pub(crate) fn stage_begun(&self, begun: &Begun) -> Result<()> {
         let note = serde_json::to_vec(begun)?;
-        let staged = create_private_file(&self.folder.join(STAGED)).and_then(|mut file| file.write_all(&note));
+        let staged = create_private_file(&self.folder.join(STAGED))
+            .and_then(|mut file| file.write_all(&note));
         staged.with_context(|| format!("{}; free some space there", self.cannot_write()))
     }
 

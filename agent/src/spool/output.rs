@@ -26,29 +26,34 @@ impl Spool {
         for ((name, offset), output) in OUTPUT_STREAMS.iter().zip(offsets).zip(&mut pulled.output) {
             // A command that shares the terminal has no output files.
             let Ok(mut file) = File::open(self.folder.join(name)) else { continue };
-            if file.metadata()?.len() > self.capacity {
+            if file.metadata()?.len() > self.output_capacity {
                 pulled.progress.trouble.get_or_insert(format!(
                     "its command's {name} past {} was discarded; send it to a file, or raise the \
                      agent's --spool-limit",
-                    written_size(self.capacity)
+                    written_size(self.output_capacity)
                 ));
             }
             file.seek(SeekFrom::Start(offset))?;
-            let wanted = self.capacity.saturating_sub(offset).min(PULL_BYTES as u64);
+            let wanted = self.output_capacity.saturating_sub(offset).min(PULL_BYTES as u64);
             pulled.more_output |= file.take(wanted).read_to_end(output)? == PULL_BYTES;
         }
         Ok(())
     }
 
     /// Gives back the space of all that is past the limit. The command's writes still succeed.
-    pub(crate) fn trim_output(&self) {
+    pub(super) fn trim_output(&self) {
         for name in OUTPUT_STREAMS {
             if let Ok(file) = File::options().write(true).open(self.folder.join(name))
                 && let Ok(found) = file.metadata()
-                && found.len() > self.capacity
+                && found.len() > self.output_capacity
             {
                 let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-                let _ = fallocate(&file, hole, self.capacity, found.len() - self.capacity);
+                let _ = fallocate(
+                    &file,
+                    hole,
+                    self.output_capacity,
+                    found.len() - self.output_capacity,
+                );
             }
         }
     }

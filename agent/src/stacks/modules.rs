@@ -69,13 +69,21 @@ impl Default for Modules {
 impl Modules {
     /// Holds the file open from now on. `relatives` are the process and then its ancestors.
     pub fn identify(&mut self, relatives: &[Pid], mapping: &Mapping, at: NodeTime) -> ModuleId {
+        let id = self.find_or_open(relatives, mapping, at);
+        if let Some(Entry::File(file, _)) = self.all.get(id) {
+            self.opener.reconsider(file, relatives, mapping);
+        }
+        self.used(id)
+    }
+
+    fn find_or_open(&mut self, relatives: &[Pid], mapping: &Mapping, at: NodeTime) -> ModuleId {
         // Without the generation, btrfs gives different files of two snapshots one identity.
         let known = self.by_identity.get(&mapping.file).copied();
         let is_file = mapping.file.inode != 0;
         let trusted =
             known.filter(|_| mapping.is_vdso() || (is_file && mapping.file.generation.is_some()));
         if let Some(id) = trusted.filter(|id| self.file(*id).is_some_and(|file| file.is_intact())) {
-            return self.used(id);
+            return id;
         }
         let id = match self.opener.open(relatives, mapping, at) {
             Sighting::Generated => return ANONYMOUS,
@@ -99,7 +107,7 @@ impl Modules {
             }
         };
         self.by_identity.insert(mapping.file, id);
-        self.used(id)
+        id
     }
 
     /// Takes in a file that was opened ahead of its record's turn.

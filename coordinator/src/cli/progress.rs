@@ -77,7 +77,7 @@ impl Progress {
 
 pub fn describe_blockage(cause: &str) -> String {
     format!(
-        "warning: {cause}; the nodes keep their samples, and the result waits until there is room"
+        "warning: {cause}; the nodes keep their samples, and the result waits until that is mended"
     )
 }
 

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use fleetprof_results::layout::{create_file, create_folder, raw_folder};
+use fleetprof_shared::files::is_out_of_space;
 use fleetprof_shared::problem::Problem;
 use tokio::sync::oneshot;
 
@@ -64,9 +65,9 @@ impl LogWriter {
         if file.metadata()?.len() > length {
             file.seek(SeekFrom::Start(length))?;
             let torn = create_file(&path.with_extension(format!("torn-at-{length}")));
-            match torn.and_then(|mut torn| io::copy(&mut file, &mut torn)) {
+            match torn.and_then(|mut torn| io::copy(&mut file, &mut torn)).map_err(Into::into) {
                 // It was never acknowledged, so its node still has it.
-                Err(error) if error.kind() == io::ErrorKind::StorageFull => {}
+                Err(error) if is_out_of_space(&error) => {}
                 copied => drop(copied?),
             }
             file.set_len(length)?;

@@ -93,7 +93,7 @@ impl Recording {
                 }
                 // A recording that is stopped before its start has nothing to keep.
                 if control == Control::Cancel || at <= start {
-                    if !self.cancelled && self.has_begun_wrapping_up() {
+                    if !self.cancelled && !self.can_be_cancelled() {
                         return Err(Problem::usage(
                             "the recording has finished; delete its result instead",
                         ));

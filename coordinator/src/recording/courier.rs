@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use fleetprof_results::layout::{create_folder, logs_folder};
 use fleetprof_shared::batch::{BatchKey, Module, names_in};
 use fleetprof_shared::clock::FleetClock;
+use fleetprof_shared::files::is_out_of_space;
 use fleetprof_shared::limits::{Breach, tamed};
 use fleetprof_shared::messages::{AgentRequest, OUTPUT_STREAMS, Peek, Pull, Pulled};
 use fleetprof_shared::names::RecordingId;
@@ -31,7 +32,8 @@ pub struct Courier {
 }
 
 impl Courier {
-    pub async fn carry(&self, link: &NodeLink, call: Call) -> Reply {
+    /// Fails only if there is no room for the command's output, and then takes nothing.
+    pub async fn carry(&self, link: &NodeLink, call: Call) -> Result<Reply> {
         let id = self.id.clone();
         let reply = match call {
             Call::Arm(assignment) => {
@@ -49,7 +51,8 @@ impl Courier {
             }
             Call::Release => link.call(&AgentRequest::Release(id)).await.map(|()| Reply::Released),
         };
-        reply.unwrap_or_else(|error| match error.downcast::<Problem>() {
+        reply.or_else(|error| Ok(match error.downcast::<Problem>() {
+            Err(error) if is_out_of_space(&error) => return Err(error),
             Ok(problem) => Reply::Refused(Problem::new(problem.kind, tamed(&problem.message))),
             Err(error) if error.is::<Breach>() => {
                 tracing::warn!(node = %link.hello.name, recording = %self.id, "refused: {error:#}");
@@ -61,7 +64,7 @@ impl Courier {
                 tracing::debug!(node = %link.hello.name, "a call failed: {error:#}");
                 Reply::Failed
             }
-        })
+        }))
     }
 
     async fn pull(
@@ -89,6 +92,7 @@ impl Courier {
                 logs.iter().zip(output).try_for_each(|(path, bytes)| append(path, &bytes))
             };
             if let Err(error) = blocking(write).await {
+                anyhow::ensure!(!is_out_of_space(&error), error);
                 pulled.more_output = false;
                 pulled
                     .progress

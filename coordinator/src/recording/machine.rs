@@ -142,7 +142,7 @@ impl Recording {
         if self.timeline.is_none() && !self.is_discarding() {
             self.try_to_start(now);
         }
-        if self.cancel_at.is_some_and(|at| at <= now) && !self.has_begun_wrapping_up() {
+        if self.cancel_at.is_some_and(|at| at <= now) && self.can_be_cancelled() {
             self.cancelled = true;
         }
         if !self.has_ended(now) && self.commands_are_over(now) {
@@ -187,8 +187,9 @@ impl Recording {
         self.wrapping_up
     }
 
-    pub(super) fn has_begun_wrapping_up(&self) -> bool {
-        self.wrapping_up || self.has_wrapped_up()
+    /// A disk that cannot be written may never be, so its wait can be given up.
+    pub(super) fn can_be_cancelled(&self) -> bool {
+        !self.has_wrapped_up() && (!self.wrapping_up || self.blockage().is_some())
     }
 
     /// The result is good, but can no longer be added to. Nodes are left holding what they have.

@@ -11,6 +11,7 @@ use fleetprof_shared::problem::Problem;
 use fleetprof_shared::time::FleetTime;
 
 use super::held_knots::HeldKnots;
+use super::usage::Usage;
 use super::{Call, Event, Reply};
 use crate::raw_log::{NodeRecord, Outcome};
 
@@ -24,9 +25,6 @@ const STALLED_AFTER: Duration = Duration::from_secs(30);
 
 /// Under `--keep-last`, knots are logged for this long after a batch, to enclose it.
 const SHIPPING: Duration = Duration::from_secs(10);
-
-/// An agent keeps to the data limit itself. One that is this far past it is refused.
-const EXCESS_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Step {
@@ -70,12 +68,14 @@ pub(super) struct Member {
     /// The Slurm job has left it.
     pub is_vacant: bool,
     pub held_knots: HeldKnots,
+    /// Why its command's output cannot be stored just now.
+    pub output_blockage: Option<String>,
     /// The next agent to connect is a new one.
     expects_successor: bool,
     /// The samples, and those lost, of its earlier agents.
     counted_before: (u64, u64),
     stored: Option<BatchKey>,
-    stored_bytes: u64,
+    usage: Usage,
     /// The boot that is connected, while one is.
     connected_boot: Option<String>,
     /// When it went offline, or last handed over a batch.
@@ -106,10 +106,11 @@ impl Member {
             written_off: false,
             is_vacant: false,
             held_knots: HeldKnots::default(),
+            output_blockage: None,
             expects_successor: false,
             counted_before: (0, 0),
             stored: None,
-            stored_bytes: 0,
+            usage: Usage::default(),
             connected_boot: None,
             quiet_since: now,
             step: Step::Arm,
@@ -125,6 +126,7 @@ impl Member {
     }
 
     pub fn restore(&mut self, record: NodeRecord) {
+        self.usage.add(&record);
         match record {
             NodeRecord::Armed(armed) => {
                 // A node that rebooted before its command began is armed afresh, on a new clock.
@@ -134,10 +136,7 @@ impl Member {
                 self.armed = Some(armed);
             }
             NodeRecord::Knot(knot) => self.clock = ClockFit::after(knot),
-            NodeRecord::Batch { key, bytes } => {
-                self.stored = Some(key);
-                self.stored_bytes += bytes.len() as u64;
-            }
+            NodeRecord::Batch { key, .. } => self.stored = Some(key),
             NodeRecord::Outcome(outcome) => self.outcome = outcome,
         }
     }
@@ -229,6 +228,7 @@ impl Member {
                     self.quiet_since = now;
                 }
                 self.written_off |= matches!(event, Event::Gone);
+                self.output_blockage = None;
             }
             Event::Nudged => self.hurry(),
             Event::Steered { revision, heard_at } => {
@@ -247,6 +247,7 @@ impl Member {
                 records.extend(
                     (self.outcome != before).then(|| NodeRecord::Outcome(self.outcome.clone())),
                 );
+                records.iter().for_each(|record| self.usage.add(record));
                 let is_shipping = self.stored.is_some() && now < self.quiet_since + SHIPPING;
                 let has_shipped = is_shipping || self.outcome.all_stored;
                 return self.held_knots.sift(records, has_shipped, situation);
@@ -282,7 +283,7 @@ impl Member {
                 records.extend(self.clock.observe(seen).map(NodeRecord::Knot));
                 self.pull_next(situation);
             }
-            Reply::Pulled(_) if self.is_past_limit(situation.plan) => {
+            Reply::Pulled(_) if self.usage.is_excessive(situation.plan) => {
                 self.outcome.refusal = Some(Problem::failure("its agent ignored the --data-limit"));
                 self.step = Step::Release;
             }
@@ -297,17 +298,11 @@ impl Member {
         records
     }
 
-    fn is_past_limit(&self, plan: &Plan) -> bool {
-        plan.timing.keep_last.is_none()
-            && self.stored_bytes > plan.limits.data_bytes.saturating_add(EXCESS_BYTES)
-    }
-
     fn take_pull(&mut self, pulled: Pulled, situation: Situation<'_>) -> Vec<NodeRecord> {
         let mut records = Vec::new();
         for (key, bytes) in pulled.batches {
             if self.stored < Some(key) {
                 (self.stored, self.quiet_since) = (Some(key), situation.now);
-                self.stored_bytes += bytes.len() as u64;
                 records.push(NodeRecord::Batch { key, bytes });
             }
         }
@@ -317,7 +312,7 @@ impl Member {
         self.samples = self.samples.max(self.counted_before.0 + samples);
         self.lost_samples = self.lost_samples.max(self.counted_before.1 + lost);
         self.is_vacant = progress.is_vacant;
-        match situation.is_blocked {
+        match situation.is_blocked || self.output_blockage.is_some() {
             true => self.quiet_since = situation.now,
             false => self.pull_again |= pulled.more_batches || pulled.more_output,
         }
@@ -390,7 +385,7 @@ impl Member {
                 so_far: Totals {
                     samples: self.samples,
                     lost_samples: self.lost_samples,
-                    bytes: self.stored_bytes,
+                    bytes: self.usage.batch_bytes,
                 },
             })),
             Step::Probe => Call::Probe,

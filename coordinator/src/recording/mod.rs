@@ -12,6 +12,7 @@ mod member;
 mod runner;
 mod snapshot;
 mod start;
+mod usage;
 mod views;
 mod wrap_up;
 

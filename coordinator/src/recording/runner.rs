@@ -351,9 +351,22 @@ impl Runner {
             false => Some(call),
         };
         let reply = match link.zip(call) {
-            Some((link, call)) => self.courier.carry(&link, call).await,
+            Some((link, call)) => self.carry(node, &link, call).await,
             None => Reply::Failed,
         };
         self.deliver(node, Event::Replied(reply));
+    }
+
+    async fn carry(&self, node: usize, link: &NodeLink, call: Call) -> Reply {
+        let is_pull = matches!(call, Call::Pull { .. });
+        let reply = self.courier.carry(link, call).await;
+        if is_pull {
+            let blockage = reply.as_ref().err().map(|error| format!("{error:#}"));
+            lock(&self.live).machine.members[node].output_blockage = blockage;
+        }
+        match reply {
+            Ok(reply) => reply,
+            Err(_) => self.courier.carry(link, Call::Inquire).await.unwrap_or(Reply::Failed),
+        }
     }
 }

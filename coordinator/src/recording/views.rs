@@ -87,6 +87,11 @@ impl Recording {
         }
     }
 
+    pub(super) fn blockage(&self) -> Option<&String> {
+        let of_output = || self.members.iter().find_map(|member| member.output_blockage.as_ref());
+        self.log_blockage.as_ref().or(self.table_blockage.as_ref()).or_else(of_output)
+    }
+
     pub fn overview(&self, now: FleetTime) -> Overview {
         let count = |wanted: fn(&Member) -> bool| {
             self.members.iter().filter(|member| wanted(member)).count()
@@ -104,7 +109,7 @@ impl Recording {
                 + usize::from(self.awaits_launcher()),
             upcoming: self.upcoming(now),
             finalization: None,
-            blockage: self.log_blockage.clone().or(self.table_blockage.clone()),
+            blockage: self.blockage().cloned(),
             failure: self.failure.clone(),
             exit_status: self.is_settled(now).then(|| self.exit_status()),
         }

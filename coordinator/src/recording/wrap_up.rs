@@ -23,7 +23,8 @@ impl Runner {
     /// A full disk is waited out.
     pub(super) async fn wrap_up(self: Arc<Self>, publish: bool) {
         let outcome = loop {
-            let began = Instant::now();
+            let (began, publish) =
+                (Instant::now(), publish && !self.look(|machine, _| machine.cancelled));
             if !publish || self.synced().await.is_ok() {
                 match self.write_out(publish).await {
                     Err(error) if publish && is_out_of_space(&error) => {

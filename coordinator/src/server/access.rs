@@ -1,24 +1,56 @@
-//! Answers the requests that change who may come in.
+//! What an operator may do, and the requests that change who may come in.
 
-use std::sync::Arc;
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use fleetprof_shared::names::NodeName;
+use fleetprof_shared::names::{NodeName, RecordingId};
 use fleetprof_shared::problem::Problem;
-use fleetprof_shared::threads::blocking;
-use fleetprof_shared::ticket::{Role, Ticket};
+use fleetprof_shared::threads::{blocking, lock};
+use fleetprof_shared::ticket::{Grant, Role, Secret, Ticket};
+use quinn::Connection;
 use serde_json::json;
 
-use super::Coordinator;
-use super::operator::Operator;
+use super::{Actor, Coordinator};
 use crate::fleet::Presence;
 
-/// Otherwise a ticket could outlive itself through another.
-fn require_owner(operator: &Operator) -> Result<(), Problem> {
-    let fix = "an issued ticket cannot make tickets; use the operator.ticket in the coordinator's \
-               --state folder";
-    operator.is_owner.then_some(()).ok_or_else(|| Problem::usage(fix))
+pub struct Operator {
+    connection: Connection,
+    secret: Secret,
+    grant: Option<Grant>,
+    pub actor: Actor,
+    fetched: Mutex<HashSet<RecordingId>>,
+}
+
+impl Operator {
+    pub fn new(connection: Connection, secret: Secret, grant: Option<Grant>, actor: Actor) -> Self {
+        Self { connection, secret, grant, actor, fetched: Mutex::default() }
+    }
+
+    fn check(&self, coordinator: &Coordinator) -> Result<bool, Problem> {
+        coordinator.credentials.check(Role::Operator, &self.secret, self.grant.as_ref())
+    }
+
+    /// If not, the peer is cut off. It then dials with the ticket as it is now, and hears any refusal.
+    pub fn is_still_welcome(&self, coordinator: &Coordinator) -> bool {
+        let close = |_: &Problem| {
+            self.connection.close(0u32.into(), b"the ticket has expired or been rotated")
+        };
+        self.check(coordinator).inspect_err(close).is_ok()
+    }
+
+    /// Otherwise a ticket could outlive itself through another.
+    fn require_owner(&self, coordinator: &Coordinator) -> Result<(), Problem> {
+        let fix = "an issued or rotated ticket cannot make tickets; use the operator.ticket in the \
+                   coordinator's --state folder";
+        let is_owner = self.check(coordinator)? && self.grant.is_none();
+        is_owner.then_some(()).ok_or_else(|| Problem::usage(fix))
+    }
+
+    pub fn is_first_fetch(&self, id: &RecordingId) -> bool {
+        lock(&self.fetched).insert(id.clone())
+    }
 }
 
 pub async fn issue(
@@ -28,7 +60,7 @@ pub async fn issue(
     holder: Option<NodeName>,
     life: Option<Duration>,
 ) -> Result<Ticket> {
-    require_owner(operator)?;
+    operator.require_owner(coordinator)?;
     let ticket = coordinator.credentials.issue(role, holder.map(|it| it.to_string()), life)?;
     let details = json!({"role": role, "grant": ticket.grant});
     coordinator.audit.require(&operator.actor, "ticket issue", details).await?;
@@ -41,7 +73,7 @@ pub async fn rotate(
     role: Role,
     overlap: Duration,
 ) -> Result<Ticket> {
-    require_owner(operator)?;
+    operator.require_owner(coordinator)?;
     let rotating = coordinator.clone();
     let ticket = blocking(move || rotating.credentials.rotate(role, overlap)).await?;
     let details = json!({"role": role, "overlap_s": overlap.as_secs_f64()});

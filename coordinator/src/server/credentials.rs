@@ -85,8 +85,13 @@ impl Credentials {
         Ok(Self { identity, secrets: secrets.into(), path: Some(path), published: OnceLock::new() })
     }
 
-    /// Whether a ticket is good now.
-    pub fn check(&self, role: Role, shown: &Secret, grant: Option<&Grant>) -> Result<(), Problem> {
+    /// Whether a ticket is good now, and if so whether it is of the newest secret.
+    pub fn check(
+        &self,
+        role: Role,
+        shown: &Secret,
+        grant: Option<&Grant>,
+    ) -> Result<bool, Problem> {
         let comes_from = |secret: &Secret| {
             grant.map_or_else(|| secret.clone(), |grant| secret.for_grant(grant)).matches(shown)
         };
@@ -104,7 +109,7 @@ impl Credentials {
             (_, Some(end)) if end <= now => {
                 format!("which expired {} ago", duration(now.saturating_sub(end)))
             }
-            _ => return Ok(()),
+            _ => return Ok(is_current),
         };
         Err(Problem::usage(format!("the coordinator refused the ticket, {fault}; {renew}")))
     }

@@ -19,6 +19,7 @@ use serde_json::json;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
+use super::access::Operator;
 use super::{Actor, Coordinator, operator};
 use crate::fleet::NodeLink;
 
@@ -28,6 +29,9 @@ const HELLO_TIME: Duration = Duration::from_secs(10);
 /// Past half of these, a peer must first show that its address is its own. Others dial again.
 const MOST_STRANGERS: usize = 2048;
 const MOST_OPERATORS: usize = 256;
+
+/// Each nudge costs a pull and a knot.
+const NUDGE_GAP: Duration = Duration::from_millis(2);
 
 const USER_BYTES: usize = 256;
 
@@ -178,6 +182,7 @@ async fn serve_agent(
                 && let Some(runner) = coordinator.runner(&id)
             {
                 runner.nudge(name);
+                tokio::time::sleep(NUDGE_GAP).await;
             }
         }
     };
@@ -200,13 +205,8 @@ async fn serve_operator(
     actor: Actor,
 ) {
     coordinator.operators.fetch_add(1, Ordering::Relaxed);
-    let operator = Arc::new(operator::Operator { actor, is_owner: grant.is_none() });
+    let operator = Arc::new(Operator::new(connection.clone(), secret, grant, actor));
     while let Ok(stream) = connection.accept_bi().await {
-        // The peer then dials again, with the ticket as it is now, and hears why if it is refused.
-        if coordinator.credentials.check(Role::Operator, &secret, grant.as_ref()).is_err() {
-            connection.close(0u32.into(), b"the ticket has expired or been rotated");
-            break;
-        }
         tokio::spawn(operator::handle(coordinator.clone(), operator.clone(), stream));
     }
     coordinator.operators.fetch_sub(1, Ordering::Relaxed);

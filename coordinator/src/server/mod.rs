@@ -13,7 +13,7 @@ pub mod schedules;
 pub mod snapshots;
 mod store;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -23,6 +23,7 @@ use anyhow::{Result, ensure};
 use fleetprof_results::layout::log_path;
 use fleetprof_results::render::duration;
 use fleetprof_shared::clock::FleetClock;
+use fleetprof_shared::files::is_out_of_space;
 use fleetprof_shared::messages::AgentRequest;
 use fleetprof_shared::names::{NodeName, RecordingId};
 use fleetprof_shared::net::listen;
@@ -46,6 +47,8 @@ use crate::placement::slurm::watch_for_end;
 use crate::raw_log::{Header, SelectedNode};
 use crate::recording::Runner;
 
+const ROOM_RETRY: Duration = Duration::from_secs(2);
+
 pub struct Coordinator {
     endpoint: Endpoint,
     pub credentials: Credentials,
@@ -56,6 +59,8 @@ pub struct Coordinator {
     store: Store,
     cache: Arc<BinaryCache>,
     active: Mutex<HashMap<RecordingId, Arc<Runner>>>,
+    /// Those that a full disk keeps from being carried on.
+    awaiting_room: Mutex<HashSet<RecordingId>>,
     /// Held while a result folder is begun or reopened, so that it never has two runners.
     opening: tokio::sync::Mutex<()>,
     /// How many operators are connected.
@@ -87,6 +92,7 @@ impl Coordinator {
             store,
             cache: Arc::new(cache),
             active: Mutex::default(),
+            awaiting_room: Mutex::default(),
             opening: tokio::sync::Mutex::default(),
             operators: AtomicUsize::new(0),
             scheduler: OnceLock::new(),
@@ -186,13 +192,26 @@ impl Coordinator {
     }
 
     async fn reopen(self: &Arc<Self>, id: &RecordingId) {
+        if self.try_to_reopen(id).await.is_err() && lock(&self.awaiting_room).insert(id.clone()) {
+            let (coordinator, id) = (self.clone(), id.clone());
+            tokio::spawn(async move {
+                while coordinator.try_to_reopen(&id).await.is_err() {
+                    tokio::time::sleep(ROOM_RETRY).await;
+                }
+                lock(&coordinator.awaiting_room).remove(&id);
+            });
+        }
+    }
+
+    /// Fails only for lack of room on the disk.
+    async fn try_to_reopen(self: &Arc<Self>, id: &RecordingId) -> Result<()> {
         // A `finalize` of this result must not hold up every other recording.
         while self.runner(id).is_none() && is_held(&log_path(&self.store.folder(id))) {
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
         let _opening = self.opening.lock().await;
         if self.runner(id).is_some() || !self.store.wants_samples(id) {
-            return;
+            return Ok(());
         }
         let result = self.store.folder(id);
         let cache = self.cache.clone();
@@ -201,8 +220,10 @@ impl Coordinator {
                 tracing::info!(recording = %id, "carrying on from its raw log");
                 self.run(Arc::new(runner));
             }
+            Err(error) if is_out_of_space(&error) => return Err(error),
             Err(error) => tracing::warn!(recording = %id, "cannot carry on: {error:#}"),
         }
+        Ok(())
     }
 
     fn run(self: &Arc<Self>, runner: Arc<Runner>) -> Arc<Runner> {

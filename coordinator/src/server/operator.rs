@@ -19,6 +19,7 @@ use serde_json::{Value, json};
 use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
 
+use super::access::Operator;
 use super::{
     Actor, Coordinator, access, diagnosis, files_of, listed, schedules, snapshots, stored_statuses,
 };
@@ -35,12 +36,6 @@ const NODE_PATIENCE: Duration = Duration::from_secs(2);
 const WATCH_PERIOD: Duration = Duration::from_millis(200);
 const ARMING_PATIENCE: Duration = Duration::from_secs(120);
 
-pub struct Operator {
-    pub actor: Actor,
-    /// It has the ticket that `serve` wrote, and not an issued one.
-    pub is_owner: bool,
-}
-
 pub async fn handle(
     coordinator: Arc<Coordinator>,
     operator: Arc<Operator>,
@@ -48,10 +43,11 @@ pub async fn handle(
 ) -> Result<()> {
     let out = &mut outgoing;
     let request = match receive(&mut incoming).await {
+        Ok(_) if !operator.is_still_welcome(&coordinator) => return Ok(()),
         Ok(request) => request,
         Err(error) => return reply::<()>(out, Err(error)).await,
     };
-    if let Some((action, details)) = for_audit(&request) {
+    if let Some((action, details)) = for_audit(&request, &operator) {
         coordinator.audit.note(&operator.actor, action, details).await;
     }
     match request {
@@ -109,12 +105,14 @@ pub async fn reply<T: Serialize>(stream: &mut SendStream, outcome: Result<T>) ->
 }
 
 /// These are noted as they are asked for. Starts, and changes of access, are noted as they are made.
-fn for_audit(request: &Request) -> Option<(&'static str, Value)> {
+fn for_audit(request: &Request, operator: &Operator) -> Option<(&'static str, Value)> {
     Some(match request {
         Request::Control(id, control, when) => {
             ("control", json!({"recording": id, "control": control.name(), "when": when}))
         }
-        Request::Files(id) => ("fetch", json!({"recording": id})),
+        Request::Files(id) | Request::File(id, _) if operator.is_first_fetch(id) => {
+            ("fetch", json!({"recording": id}))
+        }
         Request::Snapshot(id) => ("snapshot", json!({"recording": id})),
         Request::Schedule(request) => match &**request {
             ScheduleRequest::Add(it) => {

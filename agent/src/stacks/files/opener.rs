@@ -63,20 +63,36 @@ impl Opener {
         mapping: &Mapping,
         file: Result<File>,
     ) -> Box<MappedFile> {
-        let shared = self.last_root.as_ref().filter(|(pid, _)| Some(pid) == relatives.first());
-        let root = shared.and_then(|(_, root)| root.upgrade()).or_else(|| {
-            let root = Arc::new(relatives.iter().find_map(|pid| Root::of(*pid))?);
-            self.last_root = Some((relatives[0], Arc::downgrade(&root)));
-            Some(root)
-        });
         Box::new(MappedFile {
             path: mapping.original_path().to_owned(),
             held: file.and_then(|file| HeldFile::hold(file).context("it is damaged")),
-            root,
+            root: self.root_of(relatives),
             rights: rights_behind(relatives, mapping),
             debug_files: None,
             tables: None,
             described: None,
+        })
+    }
+
+    /// For a file whose first process had gone before its rights could be read.
+    pub fn reconsider(&mut self, file: &mut MappedFile, relatives: &[Pid], mapping: &Mapping) {
+        if file.rights != Rights::Anyone {
+            return;
+        }
+        file.rights = rights_behind(relatives, mapping);
+        let may_lack_some = file.debug_files.as_ref().is_none_or(|it| !it.warnings.is_empty());
+        if file.rights != Rights::Anyone && may_lack_some {
+            file.root = self.root_of(relatives);
+            (file.debug_files, file.tables, file.described) = (None, None, None);
+        }
+    }
+
+    fn root_of(&mut self, relatives: &[Pid]) -> Option<Arc<Root>> {
+        let shared = self.last_root.as_ref().filter(|(pid, _)| Some(pid) == relatives.first());
+        shared.and_then(|(_, root)| root.upgrade()).or_else(|| {
+            let root = Arc::new(relatives.iter().find_map(|pid| Root::of(*pid))?);
+            self.last_root = Some((relatives[0], Arc::downgrade(&root)));
+            Some(root)
         })
     }
 }
@@ -125,7 +141,11 @@ fn find(relatives: &[Pid], mapping: &Mapping, at: NodeTime) -> Result<File> {
 /// can have gone to another, so they count only if the mapping is still there afterwards.
 fn rights_behind(relatives: &[Pid], mapping: &Mapping) -> Rights {
     let folder = format!("/proc/{}", relatives[0].0);
-    let is_it = |found: &Mapping| found.file.inode == mapping.file.inode;
+    let is_it = |found: &Mapping| {
+        let [found_file, file] =
+            [found.file, mapping.file].map(|it| (it.major, it.minor, it.inode));
+        found_file == file && found.start < mapping.end && mapping.start < found.end
+    };
     let is_still_mapped = || {
         let entry = format!("{folder}/map_files/{:x}-{:x}", mapping.start, mapping.end);
         std::fs::metadata(entry).is_ok_and(|found| found.ino() == mapping.file.inode)
