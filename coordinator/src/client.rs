@@ -53,8 +53,11 @@ impl Client {
     ) -> Result<T> {
         loop {
             match self.call(request.clone()).await {
-                Err(error) if !error.is::<Problem>() => self.reconnect().await.with_context(|| {
-                    format!("lost the coordinator; the recording may go on, so try `fleetprof fetch {id}` later")
+                // Even a refused ticket is no mistake of usage by now, since something was launched.
+                Err(error) if !error.is::<Problem>() => self.reconnect().await.map_err(|error| {
+                    Problem::failure(format!(
+                        "lost the coordinator ({error:#}); the recording may go on, so try `fleetprof fetch {id}` later"
+                    ))
                 })?,
                 outcome => return outcome,
             }

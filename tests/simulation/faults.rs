@@ -91,10 +91,8 @@ fn check(world: &World, seen: &mut BTreeMap<&'static str, usize>) {
             Record::Node(it, NodeRecord::Batch { key, .. }) if *it == index => Some(key),
             _ => None,
         });
-        assert!(
-            keys.eq(node.sealed.iter().map(|(key, _)| key)),
-            "seed {seed}: the batches of {row:?}"
-        );
+        let sealed = node.sealed.iter().map(|(key, _)| key);
+        assert_eq!(Vec::from_iter(keys), Vec::from_iter(sealed), "seed {seed}: {row:?}");
         let own = windows.iter().filter(|window| window.node == row.node);
         let covered =
             Vec::from_iter(own.map(|it| Span::new(FleetTime(it.start_ns), FleetTime(it.end_ns))));
@@ -157,7 +155,8 @@ fn balance(
 fn through_any_faults_each_sample_is_stored_once_or_accounted_for() {
     let count = std::env::var("SCHEDULES").map_or(SCHEDULES, |count| count.parse().unwrap());
     let mut seen = BTreeMap::new();
-    (0..count).for_each(|seed| check(&troubled(seed).run_to_end(), &mut seen));
+    let first = std::env::var("FIRST_SEED").map_or(0, |seed| seed.parse().unwrap());
+    (first..first + count).for_each(|seed| check(&troubled(seed).run_to_end(), &mut seen));
     println!("{count} schedules: {seen:#?}");
     assert!(seen.len() == 6 && seen.values().all(|count| *count > 0), "{seen:?}");
 }

@@ -2,7 +2,9 @@
 
 use std::fs;
 
-use crate::support::fleet::{detach, fetch, fleet};
+use rustix::process::Signal;
+
+use crate::support::fleet::{detach, fetch, fleet, join};
 use crate::support::results::Tables;
 use crate::support::sandbox::Sandbox;
 use crate::support::{assert_near, wait_until};
@@ -50,6 +52,27 @@ fn with_on_limit_stop_a_node_ends_its_collection_and_its_command_runs_on() {
 
     sandbox.run("record --data-limit 100 -- true").exits(2).says("with its unit");
     sandbox.run("record --cpu-budget 5 -- true").exits(2).says("with its sign");
+}
+
+#[test]
+fn a_limit_that_is_reached_after_a_restart_is_named_too() {
+    let sandbox = Sandbox::new();
+    sandbox.build("waiter", &[]);
+    let (_server, mut agents) = fleet(&sandbox, 1);
+    let limited = format!(
+        "{FAST} --data-limit 30KB --on-limit stop --grace 80s -- sh -c 'until test -e go; do sleep 0.1; done; exec ./waiter'"
+    );
+    let recording = detach(&sandbox, &limited);
+    sandbox.wait_for_samples(&recording);
+    agents[0].signal(Signal::KILL);
+    agents[0].finish();
+    let _agent = join(&sandbox, "", "n1", "--allow-launch");
+    sandbox.touch("go");
+    let both = "its agent was restarted, and then it reached the --data-limit";
+    wait_until("both reasons", || {
+        sandbox.run(&format!("status {recording}")).stderr.contains(both)
+    });
+    sandbox.touch("done");
 }
 
 #[test]

@@ -62,6 +62,53 @@ fn a_coordinator_waits_out_a_full_disk_across_a_restart_and_the_end_and_loses_no
 }
 
 #[test]
+fn an_end_that_a_killed_coordinator_could_not_store_costs_nothing() {
+    if !is_root() {
+        return;
+    }
+    let (sandbox, _disk) = with_small_disk("state/recordings", "4m");
+    let mut server = serve(&sandbox, "127.0.0.1:0");
+    let _agent = join(&sandbox, "", "n1", "--allow-launch");
+    let recording = &detach(&sandbox, "--grace 80s -- ./waiter");
+    sandbox.wait_for_samples(recording);
+    fill(&sandbox, "state/recordings");
+    wait_until("the warning", || {
+        sandbox.run(&format!("status {recording}")).stderr.contains("No space left")
+    });
+    sandbox.touch("done");
+    sandbox.wait_for_nodes(recording, "recording_state", |_, state| state == "finalizing");
+    server.signal(Signal::KILL);
+    server.finish();
+    sandbox.script("rm state/recordings/filler");
+    let _server = serve(&sandbox, "127.0.0.1:0");
+    assert_eq!(fetch(&sandbox, recording, "out").node_statuses(), ["complete"]);
+}
+
+#[test]
+fn a_revocation_that_finds_no_room_holds_and_is_saved_later() {
+    if !is_root() {
+        return;
+    }
+    let (sandbox, _disk) = with_small_disk("state", "4m");
+    // The usual helpers look for the tickets from outside the mount.
+    let _server = sandbox.start("serve --state state --listen 127.0.0.1:0");
+    let succeeds = |script: &str| {
+        sandbox.shell(&format!("{script} && echo yes")).finish().stdout.contains("yes")
+    };
+    wait_until("the tickets", || succeeds("cp state/agent.ticket state/operator.ticket ."));
+    let mut agent = sandbox.start("agent --ticket agent.ticket --name n1 --state n1");
+    wait_until("the node", || {
+        sandbox.run("nodes --ticket operator.ticket").stdout.contains("online")
+    });
+    fill(&sandbox, "state");
+    sandbox.run("nodes revoke n1 --ticket operator.ticket").exits(125).says("n1 is shut out");
+    agent.finish().says("revoked");
+    assert!(succeeds("grep -q 'nodes revoke' state/audit.log"));
+    sandbox.script("rm state/filler");
+    wait_until("the save", || succeeds("grep -q n1 state/revoked.json"));
+}
+
+#[test]
 fn output_and_tables_that_do_not_fit_are_written_once_they_do() {
     if !is_root() {
         return;

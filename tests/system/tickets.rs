@@ -69,7 +69,7 @@ fn rotation_ends_old_tickets_even_in_use_and_keeps_the_nodes_that_have_joined() 
         .exits(2)
         .says("cannot make tickets");
     sandbox.run("ticket rotate operator --ticket mine").exits(0);
-    record.finish().exits(2).says("has been rotated").says("the recording may go on");
+    record.finish().exits(125).says("has been rotated").says("the recording may go on");
     sandbox.run("ticket rotate agent --ticket mine").exits(0).says("Nodes that have joined stay");
 
     for process in [&mut agents[0], &mut server] {

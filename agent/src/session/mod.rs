@@ -132,6 +132,8 @@ impl Session {
         let mut state = self.state();
         state.halted = true;
         if !state.progress.drained {
+            // The coordinator has heard of a restart already.
+            state.progress.trouble.take_if(|earlier| earlier == restart::RESTARTED);
             state.progress.trouble.get_or_insert_with(|| reason.to_owned());
         }
         self.wake_drain();

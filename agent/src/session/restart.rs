@@ -16,7 +16,7 @@ use crate::proc::is_alive_since;
 use crate::spool::{Begun, Spool};
 use crate::target::Family;
 
-const RESTARTED: &str = "its agent was restarted";
+pub(super) const RESTARTED: &str = "its agent was restarted";
 const STOPPED: &str = "its agent was stopped";
 
 impl Session {

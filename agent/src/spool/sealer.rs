@@ -87,6 +87,7 @@ impl Sealer {
         last.markers.gating.lost_calls = std::mem::take(&mut self.lost_calls);
         if let Some(bytes) = (last != Batch::default()).then(|| last.encode().ok()).flatten() {
             spool.store_regardless(self.key, &bytes, last.account.until);
+            self.key.sequence += 1;
         }
     }
 }

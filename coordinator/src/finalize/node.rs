@@ -384,7 +384,16 @@ impl NodeTrack {
         let windows = &self.windows(planned);
         // Nothing says how much standby there should have been, but for the node itself.
         let lacks_standby = !all_stored && self.covered.gated().next().is_some();
-        if windows == planned && !never_began && !lacks_standby {
+        // A coordinator that was killed before it could store the end sets a later one.
+        let sampled_until = windows.last().map(|last| last.end).filter(|end| {
+            *all_stored
+                && trouble.is_none()
+                && self.damage.is_none()
+                && self.exit_time().is_some_and(|exit| exit <= *end)
+        });
+        let while_it_ran =
+            sampled_until.map(|end| Vec::from_iter(clip(planned, Span::new(FleetTime(0), end))));
+        if windows == while_it_ran.as_ref().unwrap_or(planned) && !never_began && !lacks_standby {
             return None;
         }
         let cause = match refusal

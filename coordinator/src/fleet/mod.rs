@@ -141,6 +141,11 @@ impl Fleet {
         self.save()
     }
 
+    pub fn save_revocations(&self) -> Result<()> {
+        lock(&self.revocations).save()?;
+        self.save()
+    }
+
     pub fn revoked(&self) -> Vec<NodeName> {
         lock(&self.revocations).names()
     }

@@ -20,7 +20,7 @@ struct Logged {
     has_knot: bool,
 }
 
-/// The spools stay as they are, so it can be stopped and run again.
+/// The spools go only at the end, so it can be stopped and run again.
 pub fn take_in_spools(result: &Path, caches: &[PathBuf]) -> Result<()> {
     let unfinished = Manifest::read(result).ok().filter(|it| it.state != State::Finished);
     let is_it = |entry: &Entry| {
@@ -46,7 +46,9 @@ pub fn take_in_spools(result: &Path, caches: &[PathBuf]) -> Result<()> {
     if let Some(until) = latest.filter(|_| header.plan.timing.keep_last.is_some()) {
         log.append(Record::Edited(Edit::End(header.clock.own_knot(until).fleet)));
     }
-    log.close()
+    log.close()?;
+    let _ = std::fs::remove_dir_all(scratch);
+    Ok(())
 }
 
 /// `None` if the recording never started.

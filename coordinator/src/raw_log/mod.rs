@@ -93,6 +93,16 @@ pub struct Outcome {
 }
 
 impl Outcome {
+    /// Each is told once, in order, for as long as the text stays short.
+    pub fn add_trouble(&mut self, trouble: String) {
+        const ENOUGH_BYTES: usize = 300;
+        match &mut self.trouble {
+            None => self.trouble = Some(trouble),
+            Some(told) if told.contains(&trouble) || told.len() > ENOUGH_BYTES => {}
+            Some(told) => *told += &format!(", and then {trouble}"),
+        }
+    }
+
     /// As a shell would give it, except that a command which we ended has not failed.
     pub fn exit_code(&self) -> Option<i32> {
         match (self.command, self.refusal.as_ref().map(Problem::exit_status)) {

@@ -318,7 +318,7 @@ impl Member {
         }
         self.output_is_stored = progress.command.is_over() && !pulled.more_output;
         self.outcome.command = progress.command;
-        self.outcome.trouble = self.outcome.trouble.take().or(progress.trouble);
+        progress.trouble.into_iter().for_each(|trouble| self.outcome.add_trouble(trouble));
         self.outcome.unmatched = progress.unmatched;
         let is_last = !self.outcome.all_stored && progress.drained && !pulled.more_batches;
         self.outcome.all_stored |= is_last;

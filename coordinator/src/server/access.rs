@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use fleetprof_shared::names::{NodeName, RecordingId};
 use fleetprof_shared::problem::Problem;
 use fleetprof_shared::threads::{blocking, lock};
@@ -12,7 +12,7 @@ use fleetprof_shared::ticket::{Grant, Role, Secret, Ticket};
 use quinn::Connection;
 use serde_json::json;
 
-use super::{Actor, Coordinator};
+use super::{Actor, Coordinator, ROOM_RETRY};
 use crate::fleet::Presence;
 
 pub struct Operator {
@@ -89,9 +89,29 @@ pub async fn revoke(
     let (revoking, revoked) = (coordinator.clone(), name.clone());
     let outcome = blocking(move || revoking.fleet.revoke(&revoked)).await;
     coordinator.node_changed(&name);
-    outcome?;
+    if !coordinator.fleet.revoked().contains(&name) {
+        return outcome;
+    }
     coordinator.audit.note(&operator.actor, "nodes revoke", json!({"node": name})).await;
-    Ok(())
+    if outcome.is_err() {
+        tokio::spawn(keep_saving_revocations(coordinator.clone()));
+    }
+    outcome.with_context(|| {
+        format!(
+            "{name} is shut out, but a restart of the coordinator would undo that until it can be \
+             saved, which is tried every few seconds"
+        )
+    })
+}
+
+async fn keep_saving_revocations(coordinator: Arc<Coordinator>) {
+    loop {
+        tokio::time::sleep(ROOM_RETRY).await;
+        let saving = coordinator.clone();
+        if blocking(move || saving.fleet.save_revocations()).await.is_ok() {
+            return;
+        }
+    }
 }
 
 pub async fn forget(

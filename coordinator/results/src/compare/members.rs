@@ -103,12 +103,14 @@ impl Roster {
             };
             let for_ranks = if ranks_on[node] > 0.0 { usual_ranks / ranks_on[node] } else { 1.0 };
             let share = |count: i64| count as f64 / row.samples.max(1) as f64;
+            // Samples are lost before they are thinned.
+            let heard = (row.samples + row.thinned_samples).max(1) as f64;
             Member {
                 who: Identity { member: name, node: row.node.clone(), rank, group: None },
                 covered: samples
                     .filter
                     .clip(rows.clone().map(|it| it.start_ns..it.end_ns).collect()),
-                scale: for_ranks * (1.0 + share(row.lost_samples)),
+                scale: for_ranks * (1.0 + row.lost_samples as f64 / heard),
                 for_ranks,
                 began_with_window: is_job && samples.filter.time.is_none(),
                 was_gated: row.resumed_ns.is_some() || rows.clone().any(|it| it.gated),
