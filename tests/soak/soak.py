@@ -96,7 +96,7 @@ def check_usage(readings):
 
 def check_result(fleet, seconds):
     problems = []
-    print("\nnode  status    covered s    samples  stored      sealed   lost  unnamed  bytes")
+    print("\nnode  status    covered s     stored samples      sealed   lost  unnamed  bytes")
     for node in json.loads(fleet.run("report", "result", "--format", "json"))["nodes"]:
         name, sealed, covered = node["node"], fleet.sealed_samples(node["node"]), node["covered_ns"] / 1e9
         print(

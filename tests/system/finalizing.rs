@@ -23,6 +23,40 @@ fn finalize_gives_the_very_files_of_the_live_result() {
 }
 
 #[test]
+fn among_fifty_thousand_functions_each_inlined_call_has_its_own_line_with_no_outside_tool() {
+    const FUNCTIONS: usize = 50_000;
+    let sandbox = Sandbox::new();
+    let mut source = "static inline __attribute__((always_inline)) void spin(void) { for (int n = 4000; n; n--); }\n".to_owned();
+    let lines = 2..FUNCTIONS + 2;
+    source.extend(lines.clone().map(|line| format!("void on_line_{line}(void) {{ spin(); }}\n")));
+    source += "void (*all[])(void) = {";
+    source.extend(lines.map(|line| format!("on_line_{line},")));
+    source += "0};\n#include <time.h>\n";
+    source +=
+        "int main(void) { while (clock() < 2000000) for (int at = 0; all[at]; at++) all[at](); }\n";
+    std::fs::write(sandbox.path("many.c"), source).unwrap();
+    let mut compiler = sandbox.shell("cc -g many.c -o many");
+    while !compiler.has_exited() {
+        std::thread::sleep(std::time::Duration::from_millis(100));
+    }
+    compiler.finish().exits(0);
+    sandbox.script("ours=$(command -v fleetprof); PATH=/nowhere $ours record -q -o out -- ./many");
+
+    let tables = sandbox.tables("out");
+    let mut callers = std::collections::HashSet::new();
+    for sample in &tables.samples {
+        if let [inner, outer, ..] = Vec::from_iter(tables.frames_of(sample))[..]
+            && &*inner.function == "spin"
+        {
+            assert!(inner.inlined && inner.line == Some(1), "{inner:?}");
+            assert_eq!(*outer.function, format!("on_line_{}", outer.line.unwrap()));
+            callers.insert(outer.line);
+        }
+    }
+    assert!(callers.len() > 500, "{}", callers.len());
+}
+
+#[test]
 fn no_finalize_leaves_all_that_a_later_finalize_needs() {
     let sandbox = Sandbox::new();
     sandbox.build("named", &[]);

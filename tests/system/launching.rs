@@ -24,6 +24,16 @@ fn the_exit_status_is_the_commands_and_the_profile_is_kept() {
 }
 
 #[test]
+fn no_status_is_lost_among_two_hundred_commands_that_exit_at_once() {
+    let sandbox = Sandbox::new();
+    for run in 0..20 {
+        sandbox.run(&format!("record -q --local-nodes 10 -o out{run} -- /bin/true")).exits(0);
+        let nodes = sandbox.tables(&format!("out{run}")).nodes;
+        assert_eq!(Vec::from_iter(nodes.iter().map(|node| node.exit_code)), [Some(0); 10]);
+    }
+}
+
+#[test]
 fn the_first_failure_in_time_wins() {
     let sandbox = Sandbox::new();
     let script = "case $FLEETPROF_NODE in local-0) sleep 1; exit 3;; local-2) exit 5;; esac";
