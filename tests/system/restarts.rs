@@ -1,6 +1,7 @@
 //! An agent, a coordinator or a `record` that is stopped or killed, and what carries on.
 
 use std::fs;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -117,6 +118,26 @@ fn agents_hear_from_a_restarted_coordinator_that_their_connections_are_gone() {
     wait_until("the agent to join again", || agents[0].stderr().matches("joined").count() == 2);
     assert!(agents[0].stderr().contains("(reset by peer)"), "{}", agents[0].stderr());
     assert_eq!(sandbox.json(&format!("nodes {TICKET}"))[0]["online"], true);
+}
+
+#[test]
+fn a_recording_just_after_a_restart_waits_for_the_agents_to_dial_again() {
+    let sandbox = Sandbox::new();
+    let (mut server, agents) = fleet(&sandbox, 2);
+    // A graceful stop, so that they dial at once and not at their next keep-alive.
+    server.signal(Signal::TERM);
+    server.finish();
+    agents[1].signal(Signal::STOP);
+    let server = serve(&sandbox, &address_in(&sandbox, "state/agent.ticket"));
+    let restarted = Instant::now();
+    let mut record = sandbox.start(&format!("record {TICKET} --all --require-all -o out -- true"));
+    wait_until("the first", || server.stderr().contains("node=n1"));
+    agents[1].signal(Signal::CONT);
+    wait_until("the second", || server.stderr().contains("node=n2"));
+    // On a starved machine it may really be too late.
+    if restarted.elapsed() < Duration::from_secs(4) {
+        record.finish().exits(0);
+    }
 }
 
 #[test]

@@ -322,8 +322,8 @@ fn explain_own_failure(result: &ResultFolder) -> Result<()> {
         nodes.iter().filter(|node| node.exit_code.is_none()).map(|node| &node.node).collect();
     ensure!(
         nodes.iter().any(|node| node.exit_code == Some(OWN_FAILURE.into())),
-        "the result is kept, but the command has no exit status from {}, where it never ran or \
-         may still be running",
+        "the result is kept, but the command has no exit status from {}, where it never ran, may \
+         still be running, or outlived its agent",
         abridged(&unknown, 4)
     );
     Ok(())

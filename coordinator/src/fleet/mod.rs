@@ -3,6 +3,7 @@
 mod departures;
 pub mod hostlist;
 mod link;
+mod returns;
 mod revocations;
 mod selection;
 
@@ -25,6 +26,7 @@ use serde::{Deserialize, Serialize};
 use departures::Departures;
 pub use departures::review_period;
 pub use link::NodeLink;
+use returns::Returns;
 use revocations::Revocations;
 pub use selection::{Selection, choose};
 
@@ -59,6 +61,7 @@ pub struct Fleet {
     links: Mutex<HashMap<NodeName, NodeLink>>,
     departures: Mutex<Departures>,
     revocations: Mutex<Revocations>,
+    pub returns: Returns,
     /// In place of the default limit.
     most_nodes: Option<usize>,
     /// The file, and what it holds. An embedded coordinator has none.
@@ -76,7 +79,9 @@ impl Fleet {
                 )
             })?;
         let departed = saved.iter().filter_map(|(name, it)| Some((name.clone(), it.departed_ns?)));
+        let present = saved.iter().filter(|(_, it)| it.departed_ns.is_none());
         Ok(Self {
+            returns: Returns::expect(present.map(|(name, _)| name.clone())),
             departures: Mutex::new(Departures::restore(departed)),
             known: Mutex::new(saved.into_iter().map(|(name, it)| (name, it.node)).collect()),
             links: Mutex::default(),
@@ -194,6 +199,7 @@ impl Fleet {
         }
         let mut links = lock(&self.links);
         lock(&self.departures).connected(&link.hello.name);
+        self.returns.connected(&link.hello.name);
         if let Some(earlier) = links.insert(link.hello.name.clone(), link) {
             earlier.close("another agent connected with this node's key");
         }

@@ -1,0 +1,37 @@
+//! The agents that a restarted coordinator has yet to hear from again.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use fleetprof_shared::names::NodeName;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout_at};
+
+/// An agent learns of the restart at its next keep-alive, and dials within a second of that.
+const PATIENCE: Duration = Duration::from_secs(6);
+
+#[derive(Default)]
+pub struct Returns {
+    awaited: watch::Sender<HashSet<NodeName>>,
+    until: Option<Instant>,
+}
+
+impl Returns {
+    pub fn expect(names: impl Iterator<Item = NodeName>) -> Self {
+        Self {
+            awaited: watch::Sender::new(names.collect()),
+            until: Some(Instant::now() + PATIENCE),
+        }
+    }
+
+    pub fn connected(&self, name: &NodeName) {
+        self.awaited.send_if_modified(|awaited| awaited.remove(name));
+    }
+
+    pub async fn wait_for(&self, names: &[NodeName]) {
+        let Some(until) = self.until else { return };
+        let are_back =
+            |awaited: &HashSet<NodeName>| !names.iter().any(|name| awaited.contains(name));
+        let _ = timeout_at(until, self.awaited.subscribe().wait_for(are_back)).await;
+    }
+}
