@@ -11,7 +11,7 @@ const INSTRUCTIONS: f64 = 40e6;
 const LONG_INSTRUCTIONS: f64 = 1e9;
 
 const JOB: &str = r#"
-    record() { out=$1; shift; fleetprof record -o out/$out "$@" 2>out/$out.txt; }
+    record() { out=$1; shift; fleetprof record --cpu-budget 200% -o out/$out "$@" 2>out/$out.txt; }
     twelve=$(for n in 1 2 3 4 5 6 7 8 9 10 11 12; do printf 'r8:u,'; done)
     seven='{r8:u,r8:u,r8:u,r8:u,r8:u,r8:u,r8:u}'
     echo '[{"EventName": "RETIRED.ALL", "EventCode": "0x08"}]' > table.json
@@ -159,7 +159,7 @@ fn hardware_events_are_counted_sampled_and_multiplexed() {
 }
 
 const TWO_CPU_JOB: &str = r#"
-    record() { out=$1; shift; fleetprof record -o out/$out "$@" 2>out/$out.txt; }
+    record() { out=$1; shift; fleetprof record --cpu-budget 200% -o out/$out "$@" 2>out/$out.txt; }
     record moving --event cycles --count cycles --frequency 99 -- \
         sh -c 'taskset 1 ./arm_loop 100000000; taskset 2 ./arm_loop 100000000'
     record calls --collect waits --count-calls 'step_*' -- sh -c './counted calls 100; ./waits kinds' >out/waits
@@ -174,13 +174,21 @@ const TWO_CPU_JOB: &str = r#"
 
     ./arm_loop 100000000000 &
     spinner=$!
-    fleetprof record --system-wide --event cycles --count cycles --frequency 200 -o out/throttled 2>out/throttled.txt &
     samples() { fleetprof status out/throttled --format csv | awk -F, 'NR == 2 { n = $6 } END { print n + 0 }'; }
-    until [ "$(samples)" -gt 20 ]; do kill -0 $!; sleep 1; done
-    echo 1 > /proc/sys/kernel/perf_event_max_sample_rate
-    enough=$(($(samples) + 400))
-    until [ "$(samples)" -gt $enough ]; do kill -0 $!; sleep 1; done
-    fleetprof stop out/throttled
+    # The kernel throttles only if two samples happen to fall in one tick.
+    for _ in 1 2 3; do
+        rm -rf out/throttled
+        echo 1000 > /proc/sys/kernel/perf_event_max_sample_rate
+        fleetprof record --cpu-budget 200% --system-wide --event cycles --count cycles --frequency 200 \
+            -o out/throttled 2>out/throttled.txt &
+        until [ "$(samples)" -gt 20 ]; do kill -0 $!; sleep 1; done
+        echo 1 > /proc/sys/kernel/perf_event_max_sample_rate
+        enough=$(($(samples) + 400))
+        until [ "$(samples)" -gt $enough ]; do kill -0 $!; sleep 1; done
+        fleetprof stop out/throttled
+        wait $!
+        if fleetprof report out/throttled | grep 'the kernel throttled'; then break; fi
+    done
     kill $spinner; wait
     rm -r out/*/raw
 "#;

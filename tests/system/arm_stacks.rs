@@ -14,9 +14,9 @@ const BUILD: &str = "
         -no-pie -o framed";
 
 const JOB: &str = "
-    fleetprof record --frequency 4999 -o out/dwarf -- \
+    fleetprof record --cpu-budget 200% --frequency 4999 -o out/dwarf -- \
         sh -ec './plain; ./static; ./framed; LD_BIND_NOT=1 ./lazy plt' > out/machine 2> out/dwarf.txt
-    fleetprof record --frequency 4999 --stacks fp -o out/fp -- ./framed 2> out/fp.txt
+    fleetprof record --cpu-budget 200% --frequency 4999 --stacks fp -o out/fp -- ./framed 2> out/fp.txt
     rm -r out/*/raw";
 
 #[test]

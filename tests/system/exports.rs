@@ -53,7 +53,7 @@ fn folded(sandbox: &Sandbox, options: &str) -> Totals {
 fn folded_stacks_have_the_reports_totals_and_one_event() {
     let sandbox = hostile();
     let expected = reported(&sandbox.json("report out --inlined"));
-    let as_folded = |name: &String| name.replace(FUNCTION, "=it's:a,b_12");
+    let as_folded = |name: &String| name.replace(FUNCTION, "=it's:a,b_12").replace(';', ":");
     let expected = totals(expected.iter().map(|(names, ns)| (names.iter().map(as_folded), *ns)));
     assert_eq!(folded(&sandbox, "--by node"), expected);
 

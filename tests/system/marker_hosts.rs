@@ -108,7 +108,8 @@ fn a_program_outruns_an_agent_that_is_stopped_and_the_loss_is_counted() {
     // The arena has room for two million pairs. Samples of `a` get through only once it is emptied.
     let steps = "pause touch=1 await=2 resume a=0.06 pause flood=3000000 b=0.2 resume pause touch=3 \
                  await=4 resume c=0.1";
-    let recording = detach(&sandbox, &format!("--start-paused -- ./marked {steps}"));
+    // Small samples, so that the kernel's ring holds them all however long the flood takes.
+    let recording = detach(&sandbox, &format!("--start-paused --stacks none -- ./marked {steps}"));
     wait_until("the handshake", || sandbox.has("1"));
     agents[0].signal(Signal::STOP);
     sandbox.touch("2");
