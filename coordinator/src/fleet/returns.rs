@@ -28,8 +28,10 @@ impl Returns {
         self.awaited.send_if_modified(|awaited| awaited.remove(name));
     }
 
-    pub async fn wait_for(&self, names: &[NodeName]) {
-        let Some(until) = self.until else { return };
+    /// `names` is called only while there is still time to wait.
+    pub async fn wait_for(&self, names: impl FnOnce() -> Vec<NodeName>) {
+        let Some(until) = self.until.filter(|until| Instant::now() < *until) else { return };
+        let names = names();
         let are_back =
             |awaited: &HashSet<NodeName>| !names.iter().any(|name| awaited.contains(name));
         let _ = timeout_at(until, self.awaited.subscribe().wait_for(are_back)).await;

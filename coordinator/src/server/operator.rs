@@ -128,9 +128,11 @@ fn for_audit(request: &Request, operator: &Operator) -> Option<(&'static str, Va
 async fn create(coordinator: &Arc<Coordinator>, order: Order, actor: &Actor) -> Result<Created> {
     // A wait could make a start at a set time late.
     if !matches!(order.plan.timing.start, When::At(_)) {
-        let selected = coordinator.fleet.select(&order.selection).unwrap_or_default();
-        let names = Vec::from_iter(selected.into_iter().map(|(name, _)| name));
-        coordinator.fleet.returns.wait_for(&names).await;
+        let names = || {
+            let selected = coordinator.fleet.select(&order.selection).unwrap_or_default();
+            selected.into_iter().map(|(name, _)| name).collect()
+        };
+        coordinator.fleet.returns.wait_for(names).await;
     }
     let runner = coordinator.create(order, actor).await?;
     let created = runner.wait_for(ARMING_PATIENCE, |machine, now| machine.creation(now)).await;
