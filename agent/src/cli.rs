@@ -24,7 +24,7 @@ const KEYS: &[&str] = &[
 
 #[derive(Debug, clap::Args)]
 pub struct AgentArgs {
-    /// A TOML file whose keys are named after these flags, with labels for --label; flags override it
+    /// A TOML file with keys named after these flags, and a table `labels`; flags override it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 
@@ -44,7 +44,7 @@ pub struct AgentArgs {
     #[arg(long = "label", value_name = "K=V", value_parser = parse_label)]
     labels: Vec<(String, String)>,
 
-    /// Let holders of the operator ticket run commands here
+    /// Let holders of the operator ticket run commands here; without it, they can only attach
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     allow_launch: Option<bool>,
 
@@ -52,7 +52,8 @@ pub struct AgentArgs {
     #[arg(long, value_name = "USER", value_parser = LaunchUser::find)]
     launch_as: Option<LaunchUser>,
 
-    /// Thin the sampling rather than use more of one CPU than this [default: 50%, or 3% for each CPU]
+    /// Thin the sampling to stay under this share of one CPU [default: 50%, or 3% for each CPU if
+    /// that is more]
     #[arg(long, value_name = "PERCENT", value_parser = cpu_share)]
     cpu_budget: Option<u32>,
 

@@ -42,9 +42,9 @@ pub struct Cli {
 pub enum Command {
     /// Profile a command, running processes, a container or everything, on each node
     Record(Box<RecordArgs>),
-    /// Become a program, as a rank of `record --job`, or with ITT ready for a later recording
+    /// Run a program as a rank of `record --job`, or with ITT ready for a later attach
     Exec(ExecArgs),
-    /// Write out the ITT library, and print the variable that makes a service load it
+    /// Install the library that hears ITT calls, and print the variable that loads it
     Markers(MarkersArgs),
     /// Show the hot functions, waits, counts, calls and regions of a result, node by node
     Report(Box<ReportArgs>),
@@ -60,11 +60,11 @@ pub enum Command {
     Export(Box<ExportArgs>),
     /// Pack a result with its binaries into one file, which finalizes on any machine
     Archive(ArchiveArgs),
-    /// Show each node's state and processes
+    /// Show a recording's timeline, and each node's state and processes
     Status(StatusArgs),
     /// Stop sampling on all nodes, until a resume
     Pause(ControlArgs),
-    /// Start sampling again on all nodes
+    /// Start sampling on all nodes, after a pause or --start-paused
     Resume(ControlArgs),
     /// End a recording, and wait for its result
     Stop(ControlArgs),
@@ -72,7 +72,7 @@ pub enum Command {
     Cancel(ControlArgs),
     /// Put a named instant on a recording's timeline
     Mark {
-        /// What to call it
+        /// What to call it, as in `report --time warm..done`
         #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new())]
         name: String,
         #[command(flatten)]
@@ -90,7 +90,7 @@ pub enum Command {
     Serve(ServeArgs),
     /// Join this machine to a standing coordinator
     Agent(AgentArgs),
-    /// List a standing fleet's nodes, with their clocks
+    /// List a standing fleet's nodes with their clocks, or forget or revoke one
     Nodes(NodesArgs),
     /// Issue a ticket that expires or names its holder, or replace a role's tickets
     Ticket(TicketArgs),
@@ -223,7 +223,7 @@ pub struct ArchiveArgs {
 
 #[derive(Args)]
 pub struct FetchArgs {
-    /// The ID that `record --detach` or `list` printed
+    /// An ID, as `record --detach` and `list` print it, or a result folder
     pub recording: PathBuf,
     /// A new or empty folder [default: a new fleetprof-NNN here]
     #[arg(short = 'o', long, value_name = "DIR")]
@@ -247,8 +247,8 @@ pub struct NodesArgs {
 
 #[derive(Args)]
 #[command(
-    after_help = "Without a ticket it examines this machine. The exit status is 1 if a node cannot record at all,\n\
-                        or lacks an event that was named."
+    after_help = "Without a ticket it examines this machine. It also tries any named events.\n\
+                  The exit status is 1 if a node cannot record at all, or lacks one of those."
 )]
 pub struct DoctorArgs {
     #[command(flatten)]
@@ -265,7 +265,13 @@ pub struct DoctorArgs {
 #[derive(Subcommand)]
 pub enum NodesCommand {
     /// Free a node's name, so that an agent with another key can take it, or a revoked one return
-    Forget { name: NodeName },
+    Forget {
+        /// A node that is offline or revoked
+        name: NodeName,
+    },
     /// Disconnect a node, and refuse its name and its key from now on
-    Revoke { name: NodeName },
+    Revoke {
+        /// As `fleetprof nodes` gives it
+        name: NodeName,
+    },
 }

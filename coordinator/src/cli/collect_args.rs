@@ -35,18 +35,19 @@ pub struct EventArgs {
     /// cpu/event=0xc7,umask=0x10/, sched:sched_switch, '{cycles,instructions}'; repeatable
     #[arg(short, long, value_name = "E", value_parser = event_list)]
     event: Vec<String>,
-    /// Count this event, written likewise; repeatable
+    /// Count this event, as perf stat does; written as for --event, and repeatable
     #[arg(long, value_name = "E", value_parser = event_list)]
     count: Vec<String>,
-    /// Vendor names for events: a JSON file of Intel's or the kernel's, or a folder of them; repeatable
-    #[arg(long, value_name = "FILE")]
+    /// Vendor names for events: a JSON file of Intel's or the kernel's, or a folder of them;
+    /// repeatable
+    #[arg(long, value_name = "PATH")]
     event_table: Vec<PathBuf>,
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "What")]
 pub struct CollectArgs {
-    /// What to collect [default: hotspots, unless --event is given]
+    /// What to collect, such as hotspots,waits [default: hotspots, unless --event is given]
     #[arg(long, value_name = "LIST", value_enum, value_delimiter = ',')]
     collect: Vec<Choice>,
     #[command(flatten)]
@@ -54,7 +55,7 @@ pub struct CollectArgs {
     /// Sample each --event once in N occurrences, and not at a frequency
     #[arg(short = 'c', long, value_name = "N", requires = "event", value_parser = value_parser!(i64).range(1..))]
     period: Option<i64>,
-    /// The time between readings of the counters
+    /// The time between readings of the counters, at least 10ms
     #[arg(long, value_name = "D", default_value = "1s", value_parser = interval)]
     count_interval: Duration,
     /// Launch the command once for each counted group, so that none is multiplexed
@@ -68,7 +69,7 @@ pub struct CollectArgs {
     /// ./plugin.so:run; needs root; repeatable
     #[arg(long, value_name = "[MODULE:]GLOB", value_parser = call_pattern)]
     count_calls: Vec<String>,
-    /// The most functions that --count-calls may match
+    /// The most functions that --count-calls may match, up to 250
     #[arg(long, value_name = "N", requires = "count_calls", default_value_t = Collection::default().most_functions)]
     #[arg(value_parser = value_parser!(u32).range(1..=MOST_FUNCTIONS))]
     max_functions: u32,

@@ -24,10 +24,10 @@ const WIDEST: usize = 100;
 pub struct CompareArgs {
     /// A result folder [default: the newest fleetprof-NNN here]
     result: Option<PathBuf>,
-    /// Show only the N worst findings [default: 20 in a table, otherwise all]
+    /// Show only the N worst findings [default: 20; all in JSON and CSV]
     #[arg(long, value_name = "N")]
     top: Option<usize>,
-    /// Exit with 1 if there is a finding
+    /// Exit with 1 if there is a finding; an inconclusive result still gives 0
     #[arg(long)]
     check: bool,
     /// How to print
@@ -66,8 +66,8 @@ pub struct CompareOptions {
     /// The least excess that matters, as a share of a member's CPU time [default: 2%]
     #[arg(long, value_name = "PERCENT", value_parser = units::percentage)]
     min_effect: Option<f64>,
-    /// The least excess that matters, as a share of the function's own time [default: 15%, or more
-    /// for a brief function or run]
+    /// The least excess that matters, as a share of the function's usual time [default: 15%, or
+    /// more for a brief function or run]
     #[arg(long, value_name = "PERCENT", value_parser = units::growth)]
     min_change: Option<f64>,
 }

@@ -27,7 +27,7 @@ pub struct ExportArgs {
     /// The format to write
     #[arg(long, value_enum, value_name = "FORMAT")]
     to: Target,
-    /// Write this file, whole or not at all [default: stdout]
+    /// Write or replace this file, whole or not at all [default: stdout]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     /// Only this event, such as off-cpu [default: all, or for folded and firefox, cpu-clock]

@@ -28,19 +28,19 @@ pub struct FilterArgs {
     /// Only these ranks: 3 or 0-7,12
     #[arg(long, alias = "ranks", value_name = "LIST", value_delimiter = ',', value_parser = numbers)]
     rank: Vec<RangeInclusive<i64>>,
-    /// Only pods that match NAMESPACE/NAME, which may be a glob
+    /// Only pods whose NAMESPACE/NAME matches: 'prod/api-*'
     #[arg(long, value_name = "GLOB")]
     pod: Vec<Pattern>,
     /// Only processes of this name, as the kernel cuts it to 15 bytes
     #[arg(long, value_name = "GLOB")]
     process: Vec<Pattern>,
-    /// Only these processes
+    /// Only these process IDs: 4242 or 4242,4250-4260
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = numbers)]
     pid: Vec<RangeInclusive<i64>>,
     /// Only threads of this name
     #[arg(long, value_name = "GLOB")]
     thread: Vec<Pattern>,
-    /// Only these threads
+    /// Only these thread IDs
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = numbers)]
     tid: Vec<RangeInclusive<i64>>,
     /// Only samples in the code of this binary: 'libc.so*', '[kernel]'

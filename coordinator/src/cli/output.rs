@@ -62,7 +62,7 @@ impl<W: Write> Write for Watched<W> {
 
 #[derive(clap::Args)]
 pub struct Width {
-    /// Fit tables into so many columns [default: the terminal's, or $COLUMNS]
+    /// Fit tables into so many columns, at least 40 [default: the terminal's, or $COLUMNS]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(40..))]
     width: Option<u16>,
 }

@@ -15,7 +15,7 @@ use crate::placement::{Interface, Placement, Ssh};
 #[derive(Args)]
 #[command(next_help_heading = "Where")]
 pub struct PlaceArgs {
-    /// Start N agents on this machine, named local-0, local-1...
+    /// Start N agents here, named local-0, local-1... [default: one, named after this host]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1000))]
     #[arg(conflicts_with_all = ["ticket", "job", "ssh"])]
     pub local_nodes: Option<u16>,

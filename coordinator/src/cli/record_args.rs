@@ -46,6 +46,7 @@ enum AtLimit {
                       fleetprof record [OPTIONS] --job -- LAUNCHER... fleetprof exec PROGRAM...\n       \
                       fleetprof record [OPTIONS] <--pid|--process|--cgroup|--container|--pod|--slurm-job|--system-wide>",
     after_help = "Durations read 90s, 1.5s, 500ms, 1h30m or 1:30:00. A bare number is seconds.\n\
+                  Sizes and percentages need their unit: 200MB, 32KiB, 5%.\n\
                   The exit status is the command's; 2 for usage; 125 if fleetprof itself failed."
 )]
 pub struct RecordArgs {
@@ -67,7 +68,7 @@ pub struct RecordArgs {
     /// Start after this long. The command begins at the start
     #[arg(help_heading = "When", long, value_name = "D", value_parser = units::duration, conflicts_with = "start_at")]
     start_in: Option<Duration>,
-    /// Run the command, but take no samples until `fleetprof resume` or its own __itt_resume()
+    /// Take no samples until `fleetprof resume`, or until the program calls __itt_resume()
     #[arg(help_heading = "When", long)]
     start_paused: bool,
     /// Take no samples for this long after the start
@@ -76,7 +77,8 @@ pub struct RecordArgs {
     /// End this long after the start, or after --resume-after; pauses count
     #[arg(help_heading = "When", long, value_name = "D", value_parser = units::positive_duration)]
     duration: Option<Duration>,
-    /// Sample only in this span after the start, such as 10s..20s; repeatable
+    /// Sample only in this span after the start, such as 10s..20s; repeatable. Without --duration,
+    /// the last window ends the recording
     #[arg(help_heading = "When", long, value_name = "FROM..TO", value_parser = units::window)]
     window: Vec<Window>,
     /// Hold only the last D on each node, and ship nothing until `fleetprof snapshot` or the end
@@ -91,7 +93,7 @@ pub struct RecordArgs {
 
     #[command(flatten)]
     collect: CollectArgs,
-    /// Samples for each second of CPU time
+    /// Samples for each second of CPU time, of the hotspots and of each --event
     #[arg(help_heading = "What", short = 'F', long, value_name = "HZ", default_value_t = 999)]
     #[arg(value_parser = value_parser!(u32).range(1..))]
     frequency: u32,
@@ -104,7 +106,8 @@ pub struct RecordArgs {
     /// Ignore the program's ITT calls: its pauses, frames and tasks
     #[arg(help_heading = "What", long)]
     no_markers: bool,
-    /// Thin the sampling rather than let an agent use more of one CPU [default: 50%, or 3% for each CPU]
+    /// Thin the sampling to keep each agent under this share of one CPU [default: 50%, or 3% for
+    /// each CPU if that is more]
     #[arg(help_heading = "What", long, value_name = "PERCENT", value_parser = units::cpu_share)]
     cpu_budget: Option<u32>,
 
@@ -114,7 +117,7 @@ pub struct RecordArgs {
     /// Print only warnings and errors
     #[arg(help_heading = "Output", short, long)]
     pub quiet: bool,
-    /// Print the recording's ID once it is armed, and return
+    /// Print the recording's ID once the nodes are ready, and return while it goes on
     #[arg(help_heading = "Output", long)]
     pub detach: bool,
     /// The most that each node may send, in compressed samples [default: 1GB]

@@ -22,7 +22,7 @@ const BOTTOM_UP_LEVELS: usize = 4;
 pub struct ReportArgs {
     /// A result folder [default: the newest fleetprof-NNN here]
     pub result: Option<PathBuf>,
-    /// Show only this part [default: all that the result has; in CSV the first of them]
+    /// Show only this part; JSON always has all [default: all, or in CSV the first]
     #[arg(long, value_name = "PART", value_enum)]
     #[arg(conflicts_with_all = ["by", "top_down", "bottom_up", "event", "depth", "min_share"])]
     pub show: Option<Part>,
@@ -98,14 +98,14 @@ pub struct LayoutArgs {
     /// Rank by this sampled event, such as off-cpu [default: cpu-clock, or else the first]
     #[arg(long, value_name = "EVENT")]
     pub event: Option<String>,
-    /// Show only the N largest rows [default: 20 in a table, 40 in its tree, otherwise all]
+    /// Show only the N largest rows [default: 20, or 40 in a tree; all in JSON and CSV]
     #[arg(long, value_name = "N")]
     top: Option<usize>,
-    /// Show only N levels of a tree [default: 4 in a table from the bottom up, otherwise all]
+    /// Show only N levels of a tree [default: all, but 4 in a table of --bottom-up]
     #[arg(long, value_name = "N", requires = "tree")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     depth: Option<u32>,
-    /// Leave out rows below this share of the whole [default: 0.5% in a table's tree]
+    /// Leave out rows below this share [default: 0.5% in a tree; 0 in JSON and CSV]
     #[arg(long, value_name = "PERCENT", value_parser = units::percentage)]
     min_share: Option<f64>,
     /// Give the time of inlined code to itself, not to the function that it is inlined into

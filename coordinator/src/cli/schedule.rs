@@ -66,7 +66,7 @@ fn hide_if_unfit(arg: Arg) -> Arg {
 
 #[derive(Args)]
 struct AddArgs {
-    /// What to call it. Its results have this in `recordings.schedule`
+    /// What to call it. Its results have this in the `schedule` column of `recordings`
     name: ScheduleName,
     /// Fire at each multiple of this: 10m is at :00, :10, :20...
     #[arg(help_heading = "Schedule", long, value_name = "D", value_parser = units::positive_duration)]

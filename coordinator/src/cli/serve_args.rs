@@ -30,13 +30,14 @@ pub struct ServeArgs {
     /// A TOML file whose keys are named after these flags; flags override it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Where to keep keys, tickets and results
+    /// Where to keep keys, tickets and results; required, here or in --config
     #[arg(long, value_name = "DIR")]
     state: Option<PathBuf>,
-    /// The UDP address to listen on, such as 0.0.0.0:7411
+    /// The UDP address to listen on, such as 0.0.0.0:7411; required, here or in --config
     #[arg(long, value_name = "ADDR", value_parser = units::listen_address)]
     listen: Option<SocketAddr>,
-    /// HOST or HOST:PORT for the tickets; repeatable [default: the --listen address, or the host name]
+    /// HOST or HOST:PORT at which others reach this machine, for the tickets; repeatable [default:
+    /// the --listen address, or for a wildcard the host name]
     #[arg(long, value_name = "ADDR", value_parser = units::advertised_address)]
     advertise: Vec<(String, Option<u16>)>,
     /// Serve /healthz and /metrics to anyone, over HTTP on this TCP address [default: off]
@@ -51,7 +52,8 @@ pub struct ServeArgs {
     /// Also write the agents' ticket here, such as in a volume that they share
     #[arg(long, value_name = "FILE")]
     agent_ticket: Option<PathBuf>,
-    /// Upload each finished result to s3://BUCKET/PREFIX, with credentials from the AWS_ variables
+    /// Upload each finished result to s3://BUCKET/PREFIX, with credentials from the AWS_ variables;
+    /// needs a build with the s3 feature
     // Left as text, since clap would repeat a bad one, with any key that is in it.
     #[arg(long, value_name = "URL")]
     publish: Option<String>,

@@ -30,6 +30,7 @@ pub struct TicketArgs {
 enum TicketCommand {
     /// Make a ticket that expires, or is for one person or node
     Issue {
+        /// Whether it lets a node join, or a person give orders
         #[arg(value_parser = role())]
         role: Role,
         /// An operator's name in the audit log, or the only name that an agent may take
@@ -44,6 +45,7 @@ enum TicketCommand {
     },
     /// Give a role a new secret, which ends all its tickets. Nodes that have joined stay
     Rotate {
+        /// Whose tickets to replace
         #[arg(value_parser = role())]
         role: Role,
         /// How long the old tickets stay good
