@@ -30,6 +30,8 @@ pub use cli::{AgentArgs, run};
 pub use doctor::examine;
 pub use job::{Joined, join_job};
 pub use markers::{LIBRARY_VARIABLE, install_library, is_invited};
+#[doc(hidden)]
+pub use session::replay_rings;
 pub use signals::{Signals, StopSignals};
 pub use spool::{Sealer, Spool, Unsealed};
 pub use target::{Family, become_program, find_program};

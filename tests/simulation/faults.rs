@@ -12,9 +12,9 @@ use fleetprof_results::tables::{NodeRow, SampleRow, WindowRow};
 use fleetprof_shared::plan::Timing;
 use fleetprof_shared::time::{FleetTime, Span};
 
-use crate::node::{Fate, Node};
-use crate::world::{Conditions, Happening, World};
-use crate::{ms, timeline_of};
+use crate::fleet::checks::{ms, timeline_of};
+use crate::fleet::node::{Fate, Node};
+use crate::fleet::world::{Conditions, Happening, World};
 
 const NODES: usize = 3;
 

@@ -11,6 +11,7 @@ mod registers;
 mod ring_size;
 mod rings;
 mod sources;
+mod tape;
 mod thinner;
 
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -25,6 +26,7 @@ pub use registers::{Register, Registers};
 pub use ring_size::Demand;
 pub use rings::Rings;
 pub use sources::{Backing, Counts, Setting, Sources};
+pub use tape::Tape;
 
 #[expect(unsafe_code)]
 fn descriptor(event: &perf_event::Counter) -> BorrowedFd<'_> {

@@ -36,12 +36,12 @@ pub struct RingSize {
 }
 
 impl RingSize {
-    /// Room for a quarter of a second: waking up is most of what a sample costs.
+    /// Room for half a second: waking up is most of what a sample costs.
     pub fn wanted(demand: Demand, cpus: usize, allowance: usize) -> Self {
         // The ring pays for the whole stack copy, however little of it was there.
         let sample_bytes = demand.stack_bytes as usize + REGISTERS_AND_CHAIN;
         let samples =
-            (demand.samples_per_second as usize / 4).max(4 * COMFORTABLE_SAMPLES) * sample_bytes;
+            (demand.samples_per_second as usize / 2).max(4 * COMFORTABLE_SAMPLES) * sample_bytes;
         let mut size = Self {
             samples: samples.next_power_of_two().clamp(ROOMY, LARGEST),
             sample_bytes,
@@ -69,6 +69,18 @@ impl RingSize {
             has_switches.then_some((Channel::Switches, self.samples / 2)),
         ];
         rings.into_iter().flatten().map(|(channel, bytes)| (channel, bytes.max(page_size())))
+    }
+
+    /// How full a ring of so many `bytes` gets before it wakes the agent.
+    pub fn watermark(self, channel: Channel, bytes: usize) -> usize {
+        let a_second = self.demand.samples_per_second as usize * self.sample_bytes;
+        match channel {
+            // A new binary must be opened before its process can exit.
+            Channel::Sideband => 1,
+            // The other half lasts long enough for an agent that is kept waiting.
+            Channel::Samples if bytes / 2 >= a_second / 5 => bytes / 2,
+            _ => bytes / 4,
+        }
     }
 
     pub fn is_cramped(self) -> bool {
@@ -101,7 +113,7 @@ mod tests {
     fn rings_shrink_evenly_to_the_allowance_but_always_hold_two_samples() {
         let demand = Demand { samples_per_second: 999, stack_bytes: 16_384, ..Demand::default() };
         let samples = |cpus, allowance| RingSize::wanted(demand, cpus, allowance).samples;
-        assert_eq!(samples(2, usize::MAX), 4096 * KIB);
+        assert_eq!(samples(2, usize::MAX), 8192 * KIB);
         assert_eq!(samples(64, 64 * 516 * KIB), 256 * KIB);
         assert_eq!(samples(256, usize::MAX), 512 * KIB);
         assert_eq!(samples(2, 0), 64 * KIB);

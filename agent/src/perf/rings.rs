@@ -18,6 +18,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::records::{self, Change, Parsed, RECORD_SAMPLE, Record};
 use super::ring_size::{Demand, RingSize, allowance};
 use super::sources::Totals;
+use super::tape::Raw;
 use super::thinner::Thinner;
 use super::{Channel, Layout, descriptor, dummy, explain};
 
@@ -102,7 +103,7 @@ impl Rings {
         self.layouts.clone()
     }
 
-    /// Sleeps until a ring is a quarter full, `wake` is readable, or the time is up.
+    /// Sleeps until a ring reaches its watermark, `wake` is readable, or the time is up.
     /// With `for_sideband`, any sideband record ends the sleep too.
     pub fn wait(
         &self,
@@ -171,6 +172,15 @@ impl Rings {
         gaps
     }
 
+    pub(super) fn take_raw(&mut self) -> impl Iterator<Item = Raw> {
+        self.rings.iter_mut().flat_map(|ring| {
+            std::iter::from_fn(|| {
+                let raw = ring.sampler.next_record()?;
+                Some((raw.ty(), raw.misc(), ring.cpu, raw.to_vec()))
+            })
+        })
+    }
+
     /// The kernel announces a loss only with the next record, so one at the very end must be read.
     pub fn final_losses(&mut self, totals: &Totals, account: &mut Account) {
         for ring in &mut self.rings {
@@ -202,9 +212,8 @@ fn open_all(cpus: &[u16], size: RingSize) -> Result<Vec<Ring>, Refusal> {
     let mut rings = Vec::new();
     for &cpu in cpus {
         for (channel, bytes) in size.each() {
-            // A new binary must be opened before its process can exit, so sideband wakes us at once.
-            let watermark = if channel == Channel::Sideband { 1 } else { bytes / 4 };
-            let event = owner.one_cpu(cpu.into()).wakeup_watermark(watermark).build();
+            let event =
+                owner.one_cpu(cpu.into()).wakeup_watermark(size.watermark(channel, bytes)).build();
             let sampler = event.map_err(Refusal::Open)?.sampled(bytes).map_err(Refusal::Map)?;
             rings.push(Ring {
                 sampler,

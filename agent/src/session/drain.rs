@@ -25,7 +25,7 @@ use crate::markers::{Harvest, Taps};
 use crate::perf::{Change, Marker, Record, Rings, Setting, Sources, Turn};
 
 /// The longest sleep.
-const ROUND: Duration = Duration::from_millis(200);
+const ROUND: Duration = Duration::from_millis(240);
 
 /// The sleep just after sideband. It bounds how long a new binary goes unopened, and how often a
 /// storm of forks wakes us.

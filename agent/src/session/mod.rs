@@ -21,6 +21,7 @@ mod pipeline;
 mod ranks;
 mod readings;
 mod registry;
+mod replay;
 mod restart;
 mod retention;
 mod rounds;
@@ -44,6 +45,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use tokio::sync::mpsc::UnboundedSender;
 
 pub use registry::Sessions;
+pub use replay::replay_rings;
 pub use settings::{Settings, Tenure};
 
 use crate::perf::{Marker, Record};

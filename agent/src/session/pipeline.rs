@@ -19,8 +19,8 @@ use crate::spool::{Sealer, Unsealed};
 use crate::stacks::{Scope, StackBuilder};
 use crate::target::Family;
 
-/// Rounds are up to 200 ms apart, so a batch is sealed at least once a second.
-const SEAL_AFTER: Duration = Duration::from_millis(790);
+/// Rounds are up to 240 ms apart, so a batch is sealed at least once a second.
+const SEAL_AFTER: Duration = Duration::from_millis(750);
 const SEAL_AT_SAMPLES: usize = 100_000;
 
 /// How often the list of processes for `status` is made.

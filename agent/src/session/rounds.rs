@@ -36,32 +36,49 @@ pub struct Round {
     pub one_in: u32,
 }
 
-pub struct RoundSender(mpsc::Sender<Round>, Arc<AtomicUsize>);
+pub struct RoundSender {
+    to_scout: mpsc::Sender<Round>,
+    to_pipeline: mpsc::Sender<Round>,
+    /// How many rounds the scout has yet to pass on.
+    with_scout: Arc<AtomicUsize>,
+    queued_bytes: Arc<AtomicUsize>,
+}
+
 pub struct RoundReceiver(mpsc::Receiver<Round>, Arc<AtomicUsize>);
 
 pub fn queue() -> io::Result<(RoundSender, RoundReceiver)> {
-    let ((sender, arriving), (leaving, receiver)) = (mpsc::channel::<Round>(), mpsc::channel());
+    let ((to_scout, arriving), (leaving, receiver)) = (mpsc::channel::<Round>(), mpsc::channel());
+    let [with_scout, queued_bytes] = <[Arc<AtomicUsize>; 2]>::default();
+    let (to_pipeline, waiting) = (leaving.clone(), with_scout.clone());
     thread::Builder::new().name("scout".into()).spawn(move || {
         let (mut scout, mut cpu) = (Scout::default(), CpuMeter::default());
         arriving.into_iter().try_for_each(|mut round| {
             round.catches = scout.look_over(&round.records);
             round.account.agent_cpu_ns += cpu.since_last_ns();
-            leaving.send(round).ok()
+            leaving.send(round).ok()?;
+            waiting.fetch_sub(1, Ordering::Release);
+            Some(())
         })
     })?;
-    let queued = Arc::new(AtomicUsize::new(0));
-    Ok((RoundSender(sender, queued.clone()), RoundReceiver(receiver, queued)))
+    let receiver = RoundReceiver(receiver, queued_bytes.clone());
+    Ok((RoundSender { to_scout, to_pipeline, with_scout, queued_bytes }, receiver))
 }
 
 impl RoundSender {
     pub fn room(&self) -> usize {
-        QUEUE_BYTES.saturating_sub(self.1.load(Ordering::Relaxed))
+        QUEUE_BYTES.saturating_sub(self.queued_bytes.load(Ordering::Relaxed))
     }
 
     /// Returns whether the pipeline is still there.
     pub fn send(&self, round: Round) -> bool {
-        self.1.fetch_add(round.bytes, Ordering::Relaxed);
-        self.0.send(round).is_ok()
+        self.queued_bytes.fetch_add(round.bytes, Ordering::Relaxed);
+        // Most rounds have nothing to wake the scout for, but none may overtake one that has.
+        let is_scout_idle = self.with_scout.load(Ordering::Acquire) == 0;
+        if is_scout_idle && !round.records.iter().any(Record::is_sideband) {
+            return self.to_pipeline.send(round).is_ok();
+        }
+        self.with_scout.fetch_add(1, Ordering::Relaxed);
+        self.to_scout.send(round).is_ok()
     }
 }
 

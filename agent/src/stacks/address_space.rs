@@ -1,6 +1,7 @@
 //! The executable mappings of one process. The kernel never reports an unmapping, so a mapping
 //! lasts until another replaces it.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use fleetprof_shared::batch::FileOffset;
@@ -22,20 +23,26 @@ impl Place {
     }
 }
 
+/// The module, and how far its addresses are above its offsets.
+type Region = (ModuleId, u64);
+
 #[derive(Clone, Debug, Default)]
 pub struct AddressSpace {
-    /// The module, and how far its addresses are above its offsets.
-    regions: RangeMap<(ModuleId, u64)>,
+    regions: RangeMap<Region>,
+    /// The start, end and value of the region last found. A caller is usually in the same one.
+    last: Cell<Option<(u64, u64, Region)>>,
 }
 
 impl AddressSpace {
     pub fn map(&mut self, mapping: &Mapping, module: ModuleId) {
         let bias = mapping.start.wrapping_sub(mapping.offset.0);
         self.regions.insert(mapping.start..mapping.end, (module, bias));
+        self.last.set(None);
     }
 
     pub fn unmap(&mut self, addresses: Range<u64>) {
         self.regions.remove(addresses);
+        self.last.set(None);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -47,7 +54,11 @@ impl AddressSpace {
     }
 
     pub fn find(&self, address: u64) -> Option<Place> {
-        let &(module, bias) = self.regions.get(address)?;
+        if !self.last.get().is_some_and(|(start, end, _)| (start..end).contains(&address)) {
+            let (range, region) = self.regions.with_range(address)?;
+            self.last.set(Some((range.start, range.end, *region)));
+        }
+        let (.., (module, bias)) = self.last.get()?;
         Some(Place::new(module, address.wrapping_sub(bias)))
     }
 }

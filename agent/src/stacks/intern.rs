@@ -15,11 +15,35 @@ pub struct Interner {
     events: FxHashMap<u32, u32>,
     modules: FxHashMap<ModuleId, u32>,
     frames: FxHashMap<Place, u32>,
-    nodes: FxHashMap<(Caller, Place), u32>,
+    /// By caller and frame.
+    nodes: FxHashMap<(Caller, u32), u32>,
+    /// The node of each list of callers, by its fingerprint. It spares a cache miss at each frame.
+    callers: FxHashMap<[u64; 2], u32>,
+    keys: FingerprintKeys,
     threads: FxHashMap<Tid, (Thread, u32)>,
     thread_count: u32,
-    /// The nodes of the last stack, outermost first. The next one usually shares most of them.
-    last_path: Vec<(Caller, Place, u32)>,
+}
+
+/// Random, so that no program can make two of its stacks collide.
+struct FingerprintKeys([[u64; 2]; 2]);
+
+impl Default for FingerprintKeys {
+    fn default() -> Self {
+        Self([(); 2].map(|()| [fastrand::u64(..), fastrand::u64(..)]))
+    }
+}
+
+impl FingerprintKeys {
+    /// Two independent hashes, each of which folds a 128-bit product at every frame.
+    fn fingerprint(&self, places: &[Place], status: StackStatus) -> [u64; 2] {
+        self.0.map(|[one, other]| {
+            places.iter().fold((status as u64).wrapping_mul(other), |hash, place| {
+                let product = u128::from(hash ^ place.offset.0 ^ one)
+                    * u128::from(place.module.number() ^ other);
+                product as u64 ^ (product >> 64) as u64
+            })
+        })
+    }
 }
 
 impl Interner {
@@ -58,38 +82,32 @@ impl Interner {
 
     /// `places` run from the innermost frame outwards, and must not be empty.
     pub fn stack(&mut self, places: &[Place], status: StackStatus, modules: &mut Modules) -> u32 {
-        let (mut caller, mut id) = (Caller::None(status), 0);
-        for (depth, &place) in places.iter().rev().enumerate() {
-            id = match self.last_path.get(depth) {
-                Some(&(last_caller, last_place, id))
-                    if (last_caller, last_place) == (caller, place) =>
-                {
-                    id
+        let (leaf, callers) = places.split_first().expect("a stack has at least one frame");
+        let fingerprint = self.keys.fingerprint(callers, status);
+        let caller =
+            self.callers.get(&fingerprint).copied().map(Caller::Node).unwrap_or_else(|| {
+                let call = |caller, place: &Place| Caller::Node(self.node(caller, *place, modules));
+                let caller = callers.iter().rev().fold(Caller::None(status), call);
+                if let Caller::Node(id) = caller {
+                    self.callers.insert(fingerprint, id);
                 }
-                _ => {
-                    let id = self.node(caller, place, modules);
-                    self.last_path.truncate(depth);
-                    self.last_path.push((caller, place, id));
-                    id
-                }
-            };
-            caller = Caller::Node(id);
-        }
-        id
+                caller
+            });
+        self.node(caller, *leaf, modules)
     }
 
     fn node(&mut self, caller: Caller, place: Place, modules: &mut Modules) -> u32 {
         let (next_node, next_frame, next_module) =
             (self.nodes.len(), self.frames.len(), self.modules.len());
-        *self.nodes.entry((caller, place)).or_insert_with(|| {
-            let frame = *self.frames.entry(place).or_insert_with(|| {
-                let module = *self.modules.entry(place.module).or_insert_with(|| {
-                    self.batch.modules.push(modules.describe(place.module));
-                    next_module as u32
-                });
-                self.batch.frames.push(Frame { module, offset: place.offset });
-                next_frame as u32
+        let frame = *self.frames.entry(place).or_insert_with(|| {
+            let module = *self.modules.entry(place.module).or_insert_with(|| {
+                self.batch.modules.push(modules.describe(place.module));
+                next_module as u32
             });
+            self.batch.frames.push(Frame { module, offset: place.offset });
+            next_frame as u32
+        });
+        *self.nodes.entry((caller, frame)).or_insert_with(|| {
             self.batch.stacks.push(StackNode { caller, frame });
             next_node as u32
         })

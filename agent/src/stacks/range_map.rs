@@ -47,8 +47,12 @@ impl<T: Clone> RangeMap<T> {
     }
 
     pub fn get(&self, address: u64) -> Option<&T> {
-        let (_, (end, value)) = self.ranges.range(..=address).next_back()?;
-        (address < *end).then_some(value)
+        self.with_range(address).map(|(_, value)| value)
+    }
+
+    pub fn with_range(&self, address: u64) -> Option<(Range<u64>, &T)> {
+        let (start, (end, value)) = self.ranges.range(..=address).next_back()?;
+        (address < *end).then_some((*start..*end, value))
     }
 }
 

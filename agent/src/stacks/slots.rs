@@ -24,6 +24,10 @@ impl ModuleId {
         (self.place() == NO_PLACE).then(|| self.turn())
     }
 
+    pub fn number(self) -> u64 {
+        self.0
+    }
+
     fn place(self) -> u32 {
         self.0 as u32
     }

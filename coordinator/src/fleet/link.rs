@@ -18,10 +18,6 @@ use tokio::time::timeout;
 /// A dead peer is noticed sooner. This is for one that is connected but stuck.
 const CALL_LIMIT: Duration = Duration::from_secs(60);
 
-/// Back to back: a probe after even a short silence finds both sides asleep, and is slower.
-const BURST: usize = 16;
-const BURST_LIMIT: Duration = Duration::from_millis(200);
-
 /// Bursts that overlap delay each other, so they take turns. A burst to a far or slow node is
 /// mostly waiting, and passes its turn on early.
 static PROBING: Semaphore = Semaphore::const_new(1);
@@ -71,9 +67,10 @@ impl NodeLink {
         Ok(incoming)
     }
 
-    pub async fn probe(&self, clock: &FleetClock) -> Result<Observation> {
+    /// `best` is the fastest recent round trip.
+    pub async fn probe(&self, clock: &FleetClock, best: Option<Duration>) -> Result<Observation> {
         let turn = timeout(TURN_PATIENCE, PROBING.acquire()).await;
-        let mut burst = pin!(self.burst(clock));
+        let mut burst = pin!(self.burst(clock, best));
         if let Ok(seen) = timeout(TURN_LENGTH, &mut burst).await {
             return seen;
         }
@@ -81,11 +78,11 @@ impl NodeLink {
         timeout(CALL_LIMIT, burst).await?
     }
 
-    async fn burst(&self, clock: &FleetClock) -> Result<Observation> {
+    async fn burst(&self, clock: &FleetClock, best: Option<Duration>) -> Result<Observation> {
         let (wall_shift_ns, mut outgoing, mut incoming) =
             open_call_within(&self.connection, &AgentRequest::Probe, ANSWER_BYTES).await?;
-        let (mut trips, deadline) = (Vec::with_capacity(BURST), clock.now() + BURST_LIMIT);
-        while trips.len() < BURST && (trips.len() < 2 || clock.now() < deadline) {
+        let mut trips = Vec::new();
+        while !RoundTrip::are_enough(&trips, best) {
             let (mut answer, sent) = ([0; 8], clock.now());
             outgoing.write_all(&[0]).await?;
             incoming.read_exact(&mut answer).await?;

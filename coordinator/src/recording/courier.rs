@@ -39,7 +39,7 @@ impl Courier {
             Call::Arm(assignment) => {
                 link.call(&AgentRequest::Arm(id, assignment)).await.map(Reply::Armed)
             }
-            Call::Probe => link.probe(&self.clock).await.map(Reply::Probed),
+            Call::Probe(best) => link.probe(&self.clock, best).await.map(Reply::Probed),
             Call::Pull { acknowledged, keep } => {
                 self.pull(link, acknowledged, keep).await.map(Reply::Pulled)
             }

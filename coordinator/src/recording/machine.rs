@@ -12,9 +12,11 @@ use super::member::{Member, Situation};
 use super::{Action, Event};
 use crate::raw_log::{Header, NodeRecord, Outcome, Record};
 
-/// The time between pulls, and so between clock knots. Past 250 nodes it grows with the fleet, to
-/// keep the coordinator's work per second level.
-const PACE: Duration = Duration::from_millis(500);
+/// The time between pulls, and so between clock knots. It is half this while the recording is
+/// young and the clocks' rates are not yet known. Past 500 nodes it grows with the fleet, to keep
+/// the coordinator's work per second level.
+const PACE: Duration = Duration::from_secs(1);
+const YOUNG_FOR: Duration = Duration::from_secs(4);
 const PACE_PER_NODE: Duration = Duration::from_millis(2);
 
 /// How much of the past a node is told, to allow for its clock error.
@@ -240,7 +242,9 @@ impl Recording {
     }
 
     fn situation<'a>(&self, now: FleetTime, plan: &'a Plan) -> Situation<'a> {
-        let pace = PACE.max(PACE_PER_NODE * self.members.len() as u32);
+        let is_young = self.timeline.as_ref().is_none_or(|it| now < it.start() + YOUNG_FOR);
+        let pace =
+            (if is_young { PACE / 2 } else { PACE }).max(PACE_PER_NODE * self.members.len() as u32);
         let probe_gap = match &self.timeline {
             Some(timeline) if timeline.has_ended(now) => Duration::MAX,
             // Knots pile up in memory meanwhile.

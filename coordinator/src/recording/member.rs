@@ -388,7 +388,7 @@ impl Member {
                     bytes: self.usage.batch_bytes,
                 },
             })),
-            Step::Probe => Call::Probe,
+            Step::Probe => Call::Probe(self.clock.best_trip()),
             Step::Pull => Call::Pull { acknowledged: self.stored, keep: !situation.discarding },
             Step::Release => Call::Release,
             Step::Rest => return None,

@@ -16,6 +16,8 @@ mod usage;
 mod views;
 mod wrap_up;
 
+use std::time::Duration;
+
 use fleetprof_shared::clock::Observation;
 use fleetprof_shared::messages::{Armed, Assignment, Pulled};
 use fleetprof_shared::problem::Problem;
@@ -52,7 +54,8 @@ pub enum Event {
 #[derive(Clone, Debug)]
 pub enum Call {
     Arm(Box<Assignment>),
-    Probe,
+    /// With the fastest recent round trip.
+    Probe(Option<Duration>),
     /// Must not be sent before the log is synced, if `keep` is set: it acknowledges.
     Pull {
         acknowledged: Option<fleetprof_shared::batch::BatchKey>,

@@ -260,7 +260,7 @@ async fn nodes(coordinator: &Coordinator, selection: &Selection) -> Result<Vec<N
         described.push(tokio::spawn(async move {
             let seen = match &presence {
                 Presence::Online(link) => {
-                    timeout(NODE_PATIENCE, link.probe(&clock)).await.ok().and_then(Result::ok)
+                    timeout(NODE_PATIENCE, link.probe(&clock, None)).await.ok().and_then(Result::ok)
                 }
                 _ => None,
             };

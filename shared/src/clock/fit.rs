@@ -1,6 +1,7 @@
 //! Turns observations of one node's clock into knots.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use super::{Knot, MAX_DRIFT_PPM, Observation, drift_over};
 use crate::time::{FleetTime, NodeTime};
@@ -25,6 +26,12 @@ impl ClockFit {
 
     pub fn last_knot(&self) -> Option<Knot> {
         self.last
+    }
+
+    /// The fastest recent round trip, once there have been enough bursts to know.
+    pub fn best_trip(&self) -> Option<Duration> {
+        let best = self.recent.iter().map(|seen| seen.fastest_trip).min();
+        best.filter(|_| self.recent.len() >= REMEMBERED / 3)
     }
 
     /// Freezes and returns the next knot, unless the observation is older than the last one.

@@ -13,6 +13,26 @@ pub struct RoundTrip {
     pub received: FleetTime,
 }
 
+/// Back to back: a probe after even a short silence finds both sides asleep, and is slower.
+const BURST: usize = 16;
+const BURST_LIMIT: Duration = Duration::from_millis(200);
+
+impl RoundTrip {
+    fn length(&self) -> Duration {
+        self.received.since(self.sent)
+    }
+
+    /// Whether a burst needs no more. Each trip wakes the node, so it ends once one has come near
+    /// to the `best` of recent bursts.
+    pub fn are_enough(trips: &[Self], best: Option<Duration>) -> bool {
+        let [first, .., last] = trips else { return false };
+        let is_good = |trip: &Self| best.is_some_and(|best| trip.length() <= best + best / 4);
+        trips.len() >= BURST
+            || last.received.since(first.sent) >= BURST_LIMIT
+            || trips.iter().any(is_good)
+    }
+}
+
 /// At node time `at`, fleet time less node time was between `lowest_ns` and `highest_ns`.
 #[derive(Clone, Copy, Debug)]
 pub struct Observation {
@@ -29,8 +49,7 @@ impl Observation {
     /// Returns `None` for no trips, or trips that no steady clock could have produced.
     pub fn from_burst(trips: &[RoundTrip], wall_shift_ns: i64) -> Option<Self> {
         trips.iter().all(|trip| trip.node.is_possible()).then_some(())?;
-        let length = |trip: &&RoundTrip| trip.received.since(trip.sent);
-        let fastest = trips.iter().min_by_key(length)?;
+        let fastest = trips.iter().min_by_key(|trip| trip.length())?;
         let (mut lowest_ns, mut highest_ns) = (i64::MIN, i64::MAX);
         for trip in trips {
             let apart = trip.node.since(fastest.node).max(fastest.node.since(trip.node));
@@ -43,7 +62,7 @@ impl Observation {
             at: fastest.node,
             lowest_ns,
             highest_ns,
-            fastest_trip: length(&fastest),
+            fastest_trip: fastest.length(),
             wall_shift_ns,
         })
     }

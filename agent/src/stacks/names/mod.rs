@@ -1,6 +1,7 @@
 //! The names that exist only on the node: the kernel's, and those of generated code.
 
 mod generated;
+mod kallsyms;
 mod kernel;
 mod perf_map;
 

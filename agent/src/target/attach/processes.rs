@@ -1,11 +1,14 @@
 //! Processes that are given by pid, or found by what they are.
 
+use std::os::fd::OwnedFd;
 use std::sync::Mutex;
 
 use fleetprof_shared::batch::Pid;
 use fleetprof_shared::problem::Problem;
 use fleetprof_shared::threads::lock;
 use rustc_hash::FxHashMap;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{PidfdFlags, pidfd_open};
 
 use super::threads::{attach, with_descendants};
 use super::{Finder, Findings};
@@ -33,10 +36,28 @@ impl Known {
     }
 }
 
+/// Tells of an exit far more cheaply than `/proc` does. It came with Linux 5.3.
+struct ExitAlarm(Vec<OwnedFd>);
+
+impl ExitAlarm {
+    fn on(known: &Known) -> Option<Self> {
+        let open = |pid: &Pid| {
+            pidfd_open(rustix::process::Pid::from_raw(pid.0)?, PidfdFlags::empty()).ok()
+        };
+        known.0.keys().map(open).collect::<Option<_>>().map(Self)
+    }
+
+    fn is_silent(&self) -> bool {
+        let mut polled = Vec::from_iter(self.0.iter().map(|fd| PollFd::new(fd, PollFlags::IN)));
+        poll(&mut polled, Some(&Timespec::default())) == Ok(0)
+    }
+}
+
 pub struct ByPid {
     /// Until the first look.
     asked: Vec<Pid>,
     running: Known,
+    alarm: Option<ExitAlarm>,
     follow_children: bool,
 }
 
@@ -45,6 +66,7 @@ impl ByPid {
         Self {
             asked: pids.iter().copied().map(Pid).collect(),
             running: Known::default(),
+            alarm: None,
             follow_children,
         }
     }
@@ -66,7 +88,13 @@ impl Finder for ByPid {
             pids.retain(|pid| attached.contains(pid));
             self.running.add(&pids);
         }
-        self.running.forget_the_dead();
+        if !self.alarm.as_ref().is_some_and(ExitAlarm::is_silent) {
+            // In this order, so that no alarm stays on a pid that has been used again.
+            self.alarm = ExitAlarm::on(&self.running);
+            if self.running.forget_the_dead() {
+                self.alarm = None;
+            }
+        }
         findings.is_over = self.running.0.is_empty();
         Ok(())
     }

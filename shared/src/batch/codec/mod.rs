@@ -5,11 +5,13 @@ mod markers;
 mod tests;
 
 use std::borrow::Cow;
+use std::cell::RefCell;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use zstd::bulk::{Compressor, Decompressor};
 
 use super::numbers::{self, Numbers, unzigzag, zigzag};
 use super::{
@@ -22,7 +24,11 @@ use crate::wire;
 /// Times travel in whole microseconds, which saves over a byte a sample and moves each by this.
 pub const TIME_ROUNDING: Duration = Duration::from_nanos(500);
 
-const ZSTD_LEVEL: i32 = 3;
+thread_local! {
+    // Making one takes longer than most sections do.
+    static PACKER: RefCell<Compressor<'static>> = RefCell::default();
+    static UNPACKER: RefCell<Decompressor<'static>> = RefCell::default();
+}
 
 /// Leaves room for those of later versions.
 const MOST_SECTIONS: u64 = 1000;
@@ -95,7 +101,7 @@ impl<'a> Sections<'a> {
 
     fn put_bytes(&mut self, section: Section, bytes: &[u8]) -> Result<()> {
         if !bytes.is_empty() {
-            self.0.push((section, zstd::bulk::compress(bytes, ZSTD_LEVEL)?.into()));
+            self.0.push((section, PACKER.with_borrow_mut(|it| it.compress(bytes))?.into()));
         }
         Ok(())
     }
@@ -115,8 +121,9 @@ impl<'a> Sections<'a> {
         let Some((_, packed)) = self.0.iter().find(|(name, _)| *name == section) else {
             return Ok(Vec::new());
         };
-        let bytes = unpacked_size(packed)
-            .and_then(|size| zstd::bulk::decompress(packed, size as usize).ok());
+        let bytes = unpacked_size(packed).and_then(|size| {
+            UNPACKER.with_borrow_mut(|it| it.decompress(packed, size as usize)).ok()
+        });
         bytes.with_context(|| format!("a batch's {section:?} section cannot be unpacked"))
     }
 

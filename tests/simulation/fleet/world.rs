@@ -1,7 +1,7 @@
 //! A virtual clock and a network around one real [`Recording`]. True time is the coordinator's.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use fleetprof::api::Control;
@@ -17,8 +17,8 @@ use fleetprof_shared::time::FleetTime;
 use fleetprof_shared::timeline::Edit;
 use tempfile::TempDir;
 
-use crate::clock::Clock;
-use crate::node::Node;
+use super::clock::Clock;
+use super::node::Node;
 
 const BEGINNING: FleetTime = FleetTime(1_800_000_000_000_000_000);
 const TICK: Duration = Duration::from_millis(25);
@@ -76,12 +76,15 @@ pub struct World {
     conditions: Conditions,
     pub header: Header,
     pub machine: Recording,
+    /// The real time that the machine has taken over events and ticks.
+    pub work: Duration,
     coordinator: Coordinator,
     /// How much of the log is sure to outlast a crash, and how much the tables were made from.
     synced: usize,
     pub published: Option<usize>,
     pub folder: TempDir,
     is_disk_full: bool,
+    has_steered: bool,
     connections: Vec<u32>,
     /// The faults and commands go on until then.
     busy_until: FleetTime,
@@ -142,12 +145,14 @@ impl World {
             log: Vec::new(),
             conditions,
             machine: Recording::new(&header, BEGINNING),
+            work: Duration::ZERO,
             header,
             coordinator: Coordinator::Running,
             synced: 0,
             published: None,
             folder,
             is_disk_full: false,
+            has_steered: false,
             connections: vec![0; count],
             busy_until: BEGINNING,
             life: 0,
@@ -185,7 +190,7 @@ impl World {
         self.schedule(Duration::ZERO, Happening::Tick);
         while self.coordinator != Coordinator::Settled || self.now <= self.busy_until + TICK * 2 {
             let ((time, _), happening) = self.agenda.pop_first().unwrap();
-            assert!(time < BEGINNING + LONGEST_RUN, "seed {} hangs", self.seed);
+            assert!(self.age() < LONGEST_RUN, "seed {} hangs", self.seed);
             self.now = time;
             self.happen(happening);
             self.machine.take_actions().into_iter().for_each(|action| self.carry_out(action));
@@ -269,11 +274,22 @@ impl World {
                 );
             }
             Happening::Answer(life, index, event) if life == self.life => {
-                self.machine.handle(self.now, index, event)
+                self.timed(|machine, now| machine.handle(now, index, event))
             }
             Happening::WrapUp(life) if life == self.life => self.wrap_up(),
             _ => {}
         }
+    }
+
+    fn timed<T>(&mut self, step: impl FnOnce(&mut Recording, FleetTime) -> T) -> T {
+        let start = Instant::now();
+        let outcome = step(&mut self.machine, self.now);
+        self.work += start.elapsed();
+        outcome
+    }
+
+    pub fn age(&self) -> Duration {
+        self.now.since(BEGINNING)
     }
 
     fn is_open(&self, (index, number): Connection) -> bool {
@@ -283,8 +299,8 @@ impl World {
     fn tick(&mut self) {
         self.schedule(TICK, Happening::Tick);
         if self.coordinator == Coordinator::Running {
-            self.machine.tick(self.now);
-            if self.machine.is_settled(self.now) {
+            self.timed(Recording::tick);
+            if self.timed(|machine, now| machine.is_settled(now)) {
                 (self.coordinator, self.life) = (Coordinator::Settled, self.life + 1);
             }
         }
@@ -387,8 +403,10 @@ impl World {
                 );
             }
             Action::Steer { node, revision, steering } => {
-                let start = self.log.iter().position(|record| matches!(record, Record::Started(_)));
-                self.keep(start.expect("the start is logged before it is told") + 1);
+                if !std::mem::replace(&mut self.has_steered, true) {
+                    let start = self.log.iter().rposition(|it| matches!(it, Record::Started(_)));
+                    self.keep(start.expect("the start is logged before it is told") + 1);
+                }
                 let (delay, connection) =
                     (self.transit(self.nodes[node].delays.0), (node, self.connections[node]));
                 self.schedule(delay, Happening::Steer(self.life, connection, revision, steering));
@@ -404,8 +422,8 @@ impl World {
         let reply = match call {
             _ if !is_open => Reply::Failed,
             Call::Arm(assignment) => node.arm(self.now, &assignment),
-            Call::Probe => {
-                let trips = self.burst(index);
+            Call::Probe(best) => {
+                let trips = self.burst(index, best);
                 delay += trips[trips.len() - 1].received.since(self.now);
                 Reply::Probed(Observation::from_burst(&trips, 0).unwrap())
             }
@@ -428,10 +446,9 @@ impl World {
         self.schedule(delay, Happening::Answer(life, index, Event::Replied(reply)));
     }
 
-    fn burst(&mut self, index: usize) -> Vec<RoundTrip> {
+    fn burst(&mut self, index: usize, best: Option<Duration>) -> Vec<RoundTrip> {
         let (mut trips, mut sent, (out, back)) = (Vec::new(), self.now, self.nodes[index].delays);
-        while trips.len() < 2 || (trips.len() < 16 && sent < self.now + Duration::from_millis(200))
-        {
+        while !RoundTrip::are_enough(&trips, best) {
             let arrival = sent + self.transit(out);
             let received = arrival + self.transit(back);
             trips.push(RoundTrip { sent, node: self.nodes[index].clock.read(arrival), received });

@@ -11,7 +11,7 @@ use fleetprof_shared::problem::Problem;
 use fleetprof_shared::steering::{Launch, Steering};
 use fleetprof_shared::time::{FleetTime, NodeTime, Span};
 
-use crate::clock::Clock;
+use super::clock::Clock;
 
 const SAMPLE_GAP_NS: usize = 97_000_000;
 
