@@ -1,14 +1,70 @@
-//! Repeats a measurement.
+//! Repeats a measurement, and sets the outcome against its targets.
+#![allow(dead_code, reason = "each benchmark uses a part")]
 
-const RUNS: usize = 5;
+use std::process::ExitCode;
 
-/// Prints the median and the range of each figure that `run` gives.
-pub fn measure<const N: usize>(title: &str, names: [&str; N], run: impl Fn() -> [f64; N]) {
+use crate::support::sandbox::Sandbox;
+
+/// What was wanted, and whether it was met.
+pub type Targets = Vec<(&'static str, bool)>;
+
+/// Prints the median and the range of each figure that `run` gives, and returns the medians.
+/// `RUNS` in the environment makes fewer.
+pub fn measure_times<const N: usize>(
+    runs: usize,
+    title: &str,
+    names: [&str; N],
+    mut run: impl FnMut() -> [f64; N],
+) -> [f64; N] {
     println!("{title}");
-    let runs = [(); RUNS].map(|()| run());
-    for (place, name) in names.iter().enumerate() {
-        let mut all = runs.map(|figures| figures[place]);
+    let runs = std::env::var("RUNS").map_or(runs, |fewer| runs.min(fewer.parse().unwrap()));
+    let runs = Vec::from_iter((0..runs).map(|_| run()));
+    std::array::from_fn(|place| {
+        let mut all = Vec::from_iter(runs.iter().map(|figures| figures[place]));
         all.sort_by(f64::total_cmp);
-        println!("  {name}: {:.2} ({:.2} to {:.2})", all[RUNS / 2], all[0], all[RUNS - 1]);
+        let [least, median, most] = [0, all.len() / 2, all.len() - 1].map(|rank| all[rank]);
+        let digits = if median.abs() < 0.1 { 3 } else { 2 * usize::from(median.abs() < 1000.0) };
+        println!("  {}: {median:.digits$} ({least:.digits$} to {most:.digits$})", names[place]);
+        median
+    })
+}
+
+pub fn measure<const N: usize>(
+    title: &str,
+    names: [&str; N],
+    run: impl FnMut() -> [f64; N],
+) -> [f64; N] {
+    measure_times(5, title, names, run)
+}
+
+pub fn judge(targets: &Targets) -> ExitCode {
+    for (target, is_met) in targets {
+        println!("{}: {target}", if *is_met { "met" } else { "MISSED" });
+    }
+    if targets.iter().all(|(_, is_met)| *is_met) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+#[derive(Clone, Copy)]
+pub struct Cost {
+    pub cpu_s: f64,
+    pub wall_s: f64,
+    pub peak_mib: f64,
+}
+
+impl Cost {
+    /// The CPU time is counted by `perf stat`, since `time` misses the addr2line processes that
+    /// `perf report` does not wait for.
+    pub fn of(sandbox: &Sandbox, script: &str) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let script = format!(
+            "/usr/bin/time -o {0}/time -f '%e %M' perf stat -x, -o {0}/cpu -e task-clock sh -ec {1} > /dev/null \
+             && awk -F, '/task-clock/ {{ print $1 }}' {0}/cpu && cat {0}/time",
+            folder.path().display(),
+            shlex::try_quote(script).unwrap()
+        );
+        let printed = sandbox.shell(&script).finish_slowly().exits(0).stdout;
+        let figures = printed.split_whitespace().map(|word| word.parse::<f64>().unwrap());
+        let [cpu_ms, wall_s, peak_kib] = Vec::from_iter(figures).try_into().unwrap();
+        Self { cpu_s: cpu_ms / 1000.0, wall_s, peak_mib: peak_kib / 1024.0 }
     }
 }

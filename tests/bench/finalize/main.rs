@@ -1,18 +1,20 @@
 //! What finalization costs: on long synthetic logs, and on ripgrep beside `perf report`.
 //! Run `tests/setup`, and then `cargo bench --bench finalize`.
 
+#[path = "../measure.rs"]
+mod measure;
 #[allow(dead_code, reason = "the system tests use the rest")]
 #[path = "../../system/support/mod.rs"]
 mod support;
 mod synthetic;
 
 use std::process::ExitCode;
-use std::time::Duration;
 
 use fleetprof_results::ResultFolder;
 use fleetprof_results::tables::{NodeRow, StackRow};
+use measure::{Cost, judge, measure_times};
 use support::machine_has;
-use support::real_programs::{PERL, PYTHON, RIPGREP, XZ, beside_perf};
+use support::real_programs::{PERL, PYTHON, RIPGREP, XZ, beside_perf, samples_in_perf_data};
 use support::sandbox::Sandbox;
 
 const RUNS: usize = 3;
@@ -20,35 +22,12 @@ const RUNS: usize = 3;
 /// Resident memory differs by this much between runs of the same work.
 const MEMORY_NOISE: f64 = 1.05;
 
-#[derive(Clone, Copy)]
-struct Cost {
-    cpu_s: f64,
-    wall_s: f64,
-    peak_mib: f64,
-}
-
-/// The median of each, with `before` run unmeasured ahead of each run. The CPU time is counted by
-/// `perf stat`, since `time` misses the addr2line processes that `perf report` does not wait for.
-fn measure(sandbox: &Sandbox, runs: usize, before: &str, command: &str) -> Cost {
-    let script = format!(
-        "{before}; /usr/bin/time -o cost -f '%e %M' perf stat -x, -o cpu -e task-clock sh -ec '{command}' > /dev/null \
-         && awk -F, '/task-clock/ {{ print $1 }}' cpu >> cost"
-    );
-    let run = |_| {
-        let mut running = sandbox.shell(&script);
-        while !running.has_exited() {
-            std::thread::sleep(Duration::from_millis(200));
-        }
-        running.finish().exits(0);
-        let figures: Vec<f64> =
-            sandbox.read("cost").split_whitespace().map(|word| word.parse().unwrap()).collect();
-        [figures[2] / 1000.0, figures[0], figures[1] / 1024.0]
-    };
-    let runs: Vec<_> = (0..runs).map(run).collect();
-    let [cpu_s, wall_s, peak_mib] = [0, 1, 2].map(|figure| {
-        let mut values: Vec<_> = runs.iter().map(|run| run[figure]).collect();
-        values.sort_by(f64::total_cmp);
-        values[values.len() / 2]
+/// The medians, with `before` run unmeasured ahead of each run.
+fn measure(sandbox: &Sandbox, title: &str, runs: usize, [before, command]: [&str; 2]) -> Cost {
+    let [cpu_s, wall_s, peak_mib] = measure_times(runs, title, ["CPU s", "s", "MiB"], || {
+        sandbox.script(before);
+        let Cost { cpu_s, wall_s, peak_mib } = Cost::of(sandbox, command);
+        [cpu_s, wall_s, peak_mib]
     });
     Cost { cpu_s, wall_s, peak_mib }
 }
@@ -61,7 +40,8 @@ fn synthetic_log(samples: usize, strip: &str) -> Cost {
     let sandbox = Sandbox::new();
     sandbox.script(&format!("objcopy {strip} $TOOLS/bin/rg rg"));
     synthetic::write(&sandbox.path("out"), &sandbox.path("rg"), samples);
-    let cost = measure(&sandbox, RUNS, AFRESH, "fleetprof finalize -q out");
+    let title = format!("{samples} samples");
+    let cost = measure(&sandbox, &title, RUNS, [AFRESH, "fleetprof finalize -q out"]);
     let result = ResultFolder::open(&sandbox.path("out")).unwrap();
     assert_eq!(
         result.rows::<NodeRow>().unwrap().iter().map(|node| node.samples).sum::<i64>(),
@@ -69,11 +49,7 @@ fn synthetic_log(samples: usize, strip: &str) -> Cost {
     );
     let stacks = result.some_columns::<StackRow>(&["stack_id"]).unwrap().len();
     assert!(stacks > synthetic::STACKS * 999 / 1000);
-    let Cost { cpu_s, wall_s, peak_mib } = cost;
-    println!(
-        "{samples:>9} samples, {stacks} stacks: {cpu_s:.2} CPU s, {wall_s:.2} s, {peak_mib:.0} MiB, {:.2} million samples a CPU second",
-        samples as f64 / cpu_s / 1e6
-    );
+    println!("  million samples a CPU second: {:.2}", samples as f64 / cost.cpu_s / 1e6);
     cost
 }
 
@@ -98,23 +74,11 @@ fn share_of_perf() -> f64 {
     sandbox.script(
         "perf record -q -e cpu-clock -F 999 --call-graph dwarf,16384 -o perf.data -- sh work",
     );
-    let ours = measure(&sandbox, RUNS, AFRESH, "fleetprof finalize -q out; fleetprof report out");
-    let perf =
-        measure(&sandbox, 1, "true", "perf report --stdio --inline --no-children 2> /dev/null");
-    let samples =
-        sandbox.script("perf report --stats | awk '/SAMPLE events/ { print $3; exit }'").stdout;
-    println!(
-        "ripgrep, finalize and report: {} samples, {:.2} CPU s, {:.0} MiB",
-        whole_share(&sandbox).0,
-        ours.cpu_s,
-        ours.peak_mib
-    );
-    println!(
-        "ripgrep, perf report: {} samples, {:.2} CPU s, {:.0} MiB",
-        samples.trim(),
-        perf.cpu_s,
-        perf.peak_mib
-    );
+    let title = format!("ripgrep, finalize and report: {} samples", whole_share(&sandbox).0);
+    let ours = [AFRESH, "fleetprof finalize -q out; fleetprof report out"];
+    let ours = measure(&sandbox, &title, RUNS, ours);
+    let title = format!("ripgrep, perf report: {} samples", samples_in_perf_data(&sandbox));
+    let perf = measure(&sandbox, &title, 1, ["true", "perf report --stdio --inline --no-children"]);
     ours.cpu_s / perf.cpu_s
 }
 
@@ -145,15 +109,11 @@ fn main() -> ExitCode {
     println!("With inlined calls and lines:");
     synthetic_log(10_000_000, "");
     let share_of_perf = share_of_perf();
-    let targets = [
+    judge(&vec![
         ("2 million samples a CPU second", short.cpu_s <= 5.0),
         ("under 500 MiB", short.peak_mib < 500.0),
         ("ten times the samples in eleven times the CPU", long.cpu_s <= 11.0 * short.cpu_s),
         ("and in no more memory", long.peak_mib <= short.peak_mib * MEMORY_NOISE),
         ("a twentieth of perf report's CPU", share_of_perf <= 0.05),
-    ];
-    targets.iter().for_each(|(target, is_met)| {
-        println!("{}: {target}", if *is_met { "met" } else { "MISSED" })
-    });
-    if targets.iter().all(|(_, is_met)| *is_met) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    ])
 }

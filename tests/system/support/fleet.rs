@@ -20,16 +20,20 @@ pub fn address_in(sandbox: &Sandbox, ticket: &str) -> String {
     ticket["addresses"][0].as_str().unwrap().to_owned()
 }
 
-/// `fleetprof-agent` behind `wrapper`, which is a command or nothing.
-pub fn start_agent(sandbox: &Sandbox, wrapper: &str, options: &str) -> Running {
+pub fn agent_binary() -> PathBuf {
     let binary = Path::new(FLEETPROF).with_file_name("fleetprof-agent");
     assert!(
         binary.exists(),
         "{} is not built; run cargo from the workspace's root",
         binary.display()
     );
+    binary
+}
+
+/// `fleetprof-agent` behind `wrapper`, which is a command or nothing.
+pub fn start_agent(sandbox: &Sandbox, wrapper: &str, options: &str) -> Running {
     let mut words = shlex::split(wrapper).unwrap();
-    words.push(binary.display().to_string());
+    words.push(agent_binary().display().to_string());
     words.extend(shlex::split(options).unwrap());
     Running::start(
         sandbox.command(&words[0]).args(&words[1..]).env("FLEETPROF_TICKET", "state/agent.ticket"),

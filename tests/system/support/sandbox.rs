@@ -12,7 +12,8 @@ use super::process::{Finished, Running, column};
 use super::results::Tables;
 use super::{clues, is_at_usual_level, is_root, tools, wait_until};
 
-const NOBODY: u32 = 65534;
+pub const NOBODY: u32 = 65534;
+pub const AS_NOBODY: &str = "setpriv --reuid 65534 --regid 65534 --clear-groups";
 
 pub const FLEETPROF: &str = env!("CARGO_BIN_EXE_fleetprof");
 
@@ -133,7 +134,7 @@ impl Sandbox {
             if !self.has("fleetprof") {
                 self.hand_over(NOBODY);
             }
-            self.shell(&format!("exec setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups ./fleetprof {arguments}")).finish()
+            self.shell(&format!("exec {AS_NOBODY} ./fleetprof {arguments}")).finish()
         })
     }
 

@@ -1,0 +1,19 @@
+//! A newcomer's first wait.
+
+use crate::measure::{Cost, Targets, measure_times};
+use crate::support::sandbox::{Sandbox, project};
+
+pub fn run() -> Targets {
+    let [cpu_s, _] = measure_times(1, "The first release build", ["CPU s", "s"], || {
+        // The sandbox has a home of its own, and the toolchain is in ours.
+        let build = format!(
+            "target=$PWD; cd {}; HOME={} {} build -q --release --offline --target-dir $target",
+            project().display(),
+            std::env::var("HOME").unwrap(),
+            env!("CARGO")
+        );
+        let cost = Cost::of(&Sandbox::new(), &build);
+        [cost.cpu_s, cost.wall_s]
+    });
+    vec![("a first build in 900 CPU seconds", cpu_s <= 900.0)]
+}

@@ -1,0 +1,112 @@
+//! What the coordinator needs for many samples, and for many nodes.
+
+use std::sync::Arc;
+use std::thread::sleep;
+use std::time::Duration;
+
+use fleetprof_shared::ticket::{Role, Ticket};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::task::JoinSet;
+
+use crate::RUNS;
+use crate::measure::{Targets, measure_times};
+use crate::stand_in::{self, Tape};
+use crate::support::fleet::{TICKET, serve, start_agent};
+use crate::support::process::Running;
+use crate::support::sandbox::Sandbox;
+use crate::support::{assert_near, wait_until};
+use crate::usage::{cpu_seconds, peak_mib, timed};
+use crate::work::{self, BRANCHES, total};
+
+const LENGTH: Duration = Duration::from_secs(12);
+
+/// For the arming and the stop.
+const SPARE: Duration = Duration::from_secs(8);
+
+const NAMES: [&str; 7] = [
+    "s to arm",
+    "s from the stop to the result",
+    "million samples",
+    "million samples a CPU second of the coordinator's",
+    "% of a core that the coordinator takes",
+    "coordinator's peak MiB",
+    "worst clock bound in µs",
+];
+
+/// Records every node of the standing fleet for a while. Also returns each one's samples a second.
+fn record(sandbox: &Sandbox, server: &Running, nodes: usize, target: &str) -> ([f64; 7], f64) {
+    let before = cpu_seconds(sandbox, server);
+    let (arming, id) =
+        timed(sandbox.fleetprof(&format!("record {TICKET} --all --detach {target}")));
+    sleep(LENGTH);
+    let (stopping, _) = timed(sandbox.fleetprof(&format!("stop {TICKET} {id}")));
+    let cpu_s = cpu_seconds(sandbox, server) - before;
+
+    let rows = work::whole_nodes(sandbox, &format!("state/recordings/{}", id.trim()));
+    assert_eq!((rows.len(), total(&rows, |row| row.lost_samples)), (nodes, 0.0));
+    let samples = total(&rows, |row| row.samples);
+    let figures = [
+        arming,
+        stopping,
+        samples / 1e6,
+        samples / 1e6 / cpu_s,
+        100.0 * cpu_s / (arming + LENGTH.as_secs_f64() + stopping),
+        peak_mib(server),
+        rows.iter().filter_map(|row| row.clock_error_ns).max().unwrap() as f64 / 1e3,
+    ];
+    (figures, samples / total(&rows, |row| row.covered_ns) * 1e9)
+}
+
+/// Stand-ins for so many nodes, each replaying a recording of one busy CPU at this rate.
+fn with_stand_ins(title: &str, nodes: usize, hertz: u32) -> [f64; 7] {
+    let (source, length) = (work::sandbox(), LENGTH + SPARE);
+    source.script(&format!(
+        "fleetprof record -q --no-finalize -o out -F {hertz} --cpu-budget 100% --duration {}s --kill -- {}",
+        length.as_secs(),
+        BRANCHES.1
+    ));
+    let tape = Arc::new(Tape::read(&source, "out", length));
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
+    measure_times(RUNS, title, NAMES, || {
+        let sandbox = work::sandbox();
+        let server = serve(&sandbox, "127.0.0.1:0");
+        let ticket = Ticket::read(&sandbox.path("state/agent.ticket"), Role::Agent).unwrap();
+        let mut runtime = tokio::runtime::Builder::new_multi_thread();
+        let runtime = runtime.worker_threads(1).enable_all().build().unwrap();
+        let join = |node| {
+            let (ticket, tape) = (ticket.clone(), tape.clone());
+            async move { stand_in::join(&ticket, format!("n{node}"), tape).await }
+        };
+        runtime.block_on(async { JoinSet::from_iter((0..nodes).map(join)).join_all().await });
+        let (figures, rate) = record(&sandbox, &server, nodes, "--process branches");
+        assert_near(rate, tape.samples_a_second, 0.05);
+        figures
+    })
+}
+
+pub fn intake() -> Targets {
+    let [_, stopping, _, rate, ..] = with_stand_ins("32 stand-ins, at 32 kHz each", 32, 31_999);
+    vec![
+        ("2 million samples a CPU second through QUIC to Parquet", rate >= 2.0),
+        ("a result within 1 s of the stop, after 12 million samples", stopping <= 1.0),
+    ]
+}
+
+pub fn thousand() -> Targets {
+    let [arming, .., peak, _] = with_stand_ins("1,000 stand-ins, at 999 Hz each", 1000, 999);
+    vec![("1,000 agents armed in 2 s", arming <= 2.0), ("with under 1 GiB", peak < 1024.0)]
+}
+
+pub fn processes() -> Targets {
+    const NODES: usize = 200;
+    let [_, stopping, ..] = measure_times(RUNS, "200 agent processes", NAMES, || {
+        let sandbox = work::sandbox();
+        let server = serve(&sandbox, "127.0.0.1:0");
+        let start = |node| start_agent(&sandbox, "", &format!("--name n{node} --allow-launch"));
+        let agents = Vec::from_iter((0..NODES).map(start));
+        wait_until("the agents", || agents.iter().all(|agent| agent.stderr().contains("joined")));
+        record(&sandbox, &server, NODES, "--kill -- ./branches lazily").0
+    });
+    vec![("200 agents complete within 5 s of the stop", stopping <= 5.0)]
+}

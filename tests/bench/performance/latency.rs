@@ -1,0 +1,42 @@
+//! How long a user waits at either end of a recording on one machine.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use crate::RUNS;
+use crate::measure::{Targets, measure_times};
+use crate::usage::timed;
+use crate::work::{self, BRANCHES, PERF_RECORD};
+
+fn start_to_exit() -> f64 {
+    let sandbox = work::sandbox();
+    let perf = || {
+        let mut perf = sandbox.command("perf");
+        perf.args(PERF_RECORD.split(' ').skip(1)).args(["--", "true"]);
+        perf
+    };
+    let both = || [sandbox.fleetprof("record -- true"), perf()].map(|it| timed(it).0 * 1e3);
+    measure_times(21, "Recording `true`", ["ms for fleetprof", "ms for perf"], both)[0]
+}
+
+fn stop_to_result() -> f64 {
+    let [seconds, _] =
+        measure_times(RUNS, "Stopping one node", ["s to the result", "samples"], || {
+            let sandbox = work::sandbox();
+            let program = [work::keep_running(&sandbox, BRANCHES.1)];
+            let pids = work::pids(&sandbox, &program);
+            let _record = sandbox.start(&format!("record -q -o out --pid {pids}"));
+            sandbox.wait_for_state("out", "running");
+            sleep(Duration::from_secs(5));
+            let (seconds, _) = timed(sandbox.fleetprof("stop out"));
+            [seconds, work::whole_nodes(&sandbox, "out")[0].samples as f64]
+        });
+    seconds
+}
+
+pub fn run() -> Targets {
+    vec![
+        ("record -- true in 150 ms", start_to_exit() <= 150.0),
+        ("a result within 1 s of the stop", stop_to_result() <= 1.0),
+    ]
+}

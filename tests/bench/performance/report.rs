@@ -1,0 +1,48 @@
+//! All the CPU time from the start of a recording to a printed report.
+
+use crate::RUNS;
+use crate::measure::{Cost, Targets, measure_times};
+use crate::support::real_programs::samples_in_perf_data;
+use crate::work::{self, PERF_RECORD, PROGRAMS};
+
+/// Of two copies of the program, at 999 Hz.
+const SECONDS: u32 = 26;
+
+const NAMES: [&str; 5] = [
+    "fleetprof's samples",
+    "perf's samples",
+    "CPU s of record and report",
+    "CPU s of perf record -z and perf report",
+    "times less than perf, for each sample",
+];
+
+fn beside_perf(command: &str) -> [f64; 5] {
+    let sandbox = work::sandbox();
+    let copies = [(); 2].map(|()| work::keep_running(&sandbox, command));
+    let pids = work::pids(&sandbox, &copies);
+    let recorded = std::thread::scope(|scope| {
+        let scripts = [
+            format!("fleetprof record -q -o out --duration {SECONDS}s --pid {pids}"),
+            format!("{PERF_RECORD} -z -p {pids} -- sleep {SECONDS}"),
+        ];
+        let sandbox = &sandbox;
+        let threads = scripts.map(|script| scope.spawn(move || Cost::of(sandbox, &script).cpu_s));
+        threads.map(|thread| thread.join().unwrap())
+    });
+    // Looking up inlined calls, as we do, can take perf ten times as long.
+    let reported = ["fleetprof report out", "perf report --stdio --no-children --no-inline"]
+        .map(|script| Cost::of(&sandbox, script).cpu_s);
+    let [ours, perf] = [0, 1].map(|which| recorded[which] + reported[which]);
+    let samples = work::whole_nodes(&sandbox, "out")[0].samples as f64;
+    let perf_samples = samples_in_perf_data(&sandbox);
+    [samples, perf_samples, ours, perf, (perf / perf_samples) / (ours / samples)]
+}
+
+pub fn run() -> Targets {
+    let all = PROGRAMS.map(|(name, command)| {
+        measure_times(RUNS, &format!("From start to report, {name}"), NAMES, || {
+            beside_perf(command)
+        })
+    });
+    vec![("a tenth of perf's CPU to a report", all.iter().all(|[.., times]| *times >= 10.0))]
+}
