@@ -9,7 +9,7 @@ use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 
 use crate::manifest::{Manifest, State};
-use crate::tables::{EventRow, MEASURED, RecordingRow, Table};
+use crate::tables::{EventRow, RecordingRow, Table};
 
 pub struct ResultFolder {
     path: PathBuf,
@@ -71,7 +71,7 @@ impl ResultFolder {
     /// Those that some node did sample.
     pub fn sampled_events(&self) -> Result<Vec<EventRow>> {
         let mut rows = self.rows_if_any::<EventRow>()?;
-        rows.retain(|row| &*row.method == "sampled" && &*row.status == MEASURED);
+        rows.retain(|row| row.is_sampled() && row.is_measured());
         Ok(rows)
     }
 

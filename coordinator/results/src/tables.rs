@@ -16,6 +16,11 @@ pub const CPU_CLOCK: &str = "cpu-clock";
 pub const OFF_CPU: &str = "off-cpu";
 pub const RUN_QUEUE: &str = "run-queue";
 
+/// A sample of these lasts from its time for its weight.
+pub const WAIT_EVENTS: [&str; 2] = [OFF_CPU, RUN_QUEUE];
+
+pub const KERNEL_MODULE: &str = "[kernel]";
+
 /// The `status` of an event.
 pub const MEASURED: &str = "measured";
 pub const ABSENT: &str = "absent";
@@ -259,13 +264,33 @@ impl NodeRow {
     }
 }
 
+impl FrameRow {
+    pub fn is_in_kernel(&self) -> bool {
+        &*self.module == KERNEL_MODULE
+    }
+}
+
+/// Code without a symbol goes by `MODULE+0xOFFSET`.
+pub fn is_unnamed(function: &str, module: &str) -> bool {
+    function.strip_prefix(module).is_some_and(|rest| rest.starts_with("+0x"))
+}
+
 /// Whether the weights of an event's samples are nanoseconds, rather than counts.
 pub fn is_time(event: &str, rows: &[EventRow]) -> bool {
-    [CPU_CLOCK, OFF_CPU, RUN_QUEUE].contains(&event)
+    event == CPU_CLOCK
+        || WAIT_EVENTS.contains(&event)
         || rows.iter().any(|row| &*row.event == event && &*row.unit == "ns")
 }
 
 impl EventRow {
+    pub fn is_sampled(&self) -> bool {
+        &*self.method == "sampled"
+    }
+
+    pub fn is_measured(&self) -> bool {
+        &*self.status == MEASURED
+    }
+
     /// From 0 to 1: for how much of the target's time it was on the PMU.
     pub fn share_measured(&self) -> Option<f64> {
         let (enabled, running) = self.enabled_ns.zip(self.running_ns)?;

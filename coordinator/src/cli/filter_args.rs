@@ -104,7 +104,7 @@ impl FilterArgs {
 /// The event that `--event` names, or else the first that the result sampled.
 pub fn sampled_event(named: Option<&str>, result: &ResultFolder) -> Result<Text> {
     let rows = result.rows_if_any::<EventRow>()?;
-    let sampled = rows.iter().filter(|row| &*row.method == "sampled").map(|row| (&*row.event, ()));
+    let sampled = rows.iter().filter(|row| row.is_sampled()).map(|row| (&*row.event, ()));
     let mut events = Vec::from_iter(by_key(sampled).into_iter().map(|it| it.0));
     events.sort_by_key(|event| *event != CPU_CLOCK);
     if events.contains(&OFF_CPU) && !events.contains(&RUN_QUEUE) {

@@ -8,8 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use fleetprof_results::layout::{binaries_folder, log_path, raw_folder};
 use fleetprof_results::manifest::{Manifest, State};
-use fleetprof_results::report::is_unnamed;
-use fleetprof_results::tables::FrameRow;
+use fleetprof_results::tables::{FrameRow, is_unnamed};
 use fleetprof_results::{ResultFolder, StagedTable};
 use fleetprof_shared::problem::Problem;
 

@@ -12,7 +12,7 @@ use super::labels::{Labels, Origin};
 use super::{Heading, Layout, Shape};
 use crate::Text;
 use crate::samples::{Batch, Field, NULL, Samples, Sum};
-use crate::tables::{OFF_CPU, RUN_QUEUE};
+use crate::tables::WAIT_EVENTS;
 
 const ROOT: usize = 0;
 
@@ -146,7 +146,7 @@ impl<'a> Tally<'a> {
         let stacks = (!self.lists_origins()).then(|| samples.stacks()).transpose()?;
         let of_frames = stacks.map(|it| self.labels.of_frames(it, layout)).unwrap_or_default();
         let (mut ends, mut origins) = (FxHashMap::default(), FxHashMap::default());
-        let is_wait = matches!(samples.filter.event.as_deref(), Some(OFF_CPU | RUN_QUEUE));
+        let is_wait = samples.filter.event.as_deref().is_some_and(|it| WAIT_EVENTS.contains(&it));
         let (begins_at_own, mut path) = (is_wait && layout.shape != Shape::TopDown, Vec::new());
         for (key @ (origin, last), sum) in sums {
             path.clear();

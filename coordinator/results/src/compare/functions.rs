@@ -4,9 +4,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::waiting::{Runtime, runtimes};
 use crate::Text;
-use crate::report::is_unnamed;
 use crate::samples::{Names, Pattern, Stacks, is_system};
-use crate::tables::FrameRow;
+use crate::tables::{FrameRow, is_unnamed};
 
 pub struct Function {
     /// `None` for code that has no name or lasting address.
@@ -69,7 +68,7 @@ impl Functions {
             bounds.push(listed.len());
         }
         let is_in_kernel =
-            |stack| stacks.frames_of(stack).next().is_some_and(|it| &*it.module == "[kernel]");
+            |stack| stacks.frames_of(stack).next().is_some_and(FrameRow::is_in_kernel);
         let activity = |(stack, runtime): (usize, Option<Runtime>)| match runtime {
             _ if hides_kernel && is_in_kernel(stack) => Activity::Hidden,
             Some(runtime) => Activity::Waiting(runtime),

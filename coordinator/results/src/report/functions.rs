@@ -11,7 +11,7 @@ use super::scan::Sums;
 use crate::Text;
 use crate::matrix::{Cell, Matrix, top_and_rest};
 use crate::render::{by_key, weight};
-use crate::tables::{EventRow, MEASURED};
+use crate::tables::EventRow;
 
 #[derive(Debug, Serialize)]
 pub struct Profile {
@@ -45,8 +45,7 @@ pub struct Cost {
 
 /// Those of `cpu-clock`, and a profile for each other event that some node sampled.
 pub fn profiles(sums: &Sums, events: &[EventRow]) -> (Vec<HotFunction>, Vec<Profile>) {
-    let sampled =
-        || events.iter().filter(|row| &*row.method == "sampled" && &*row.status == MEASURED);
+    let sampled = || events.iter().filter(|row| row.is_sampled() && row.is_measured());
     let ranking = |wanted: &str| {
         let points = sums.points.iter().filter(|point| &*point.event == wanted);
         rank(points.map(|point| (point.names.each_ref(), point.sum.samples, point.sum.weight)))

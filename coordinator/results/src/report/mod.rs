@@ -27,7 +27,7 @@ pub use counts::{Counted, Total};
 pub use functions::{Cost, HotFunction, Profile};
 pub use metrics::Metric;
 pub(crate) use metrics::RATIOS;
-pub use notes::{HIDDEN_TOTALS, UnnamedModule, is_unnamed};
+pub use notes::{HIDDEN_TOTALS, UnnamedModule};
 pub use ranks::RankReport;
 pub use regions::{Classes, FrameRates, NamedRegions, Regions, Times};
 pub use waits::{WaitSite, WaitTotal, Waits};
@@ -148,10 +148,10 @@ impl Report {
         let mut events = result.rows_if_any::<EventRow>()?;
         events.retain(|row| filter.keeps_node(&row.node));
         let hides_totals = !has_totals
-            && (events.iter().any(|row| &*row.method != "sampled")
+            && (events.iter().any(|row| !row.is_sampled())
                 || !result.rows_if_any::<ConcurrencyRow>()?.is_empty()
                 || !result.rows_if_any::<RegionTimeRow>()?.is_empty());
-        events.retain(|row| has_totals || &*row.method == "sampled");
+        events.retain(|row| has_totals || row.is_sampled());
         let sums = scan::Sums::of(samples, inlined, &events)?;
         let (functions, profiles) = functions::profiles(&sums, &events);
 
@@ -234,7 +234,7 @@ impl Report {
 
     /// Those that the recording asked for, in the order shown.
     pub fn sections(&self) -> Vec<Section> {
-        let is_clock = |row: &EventRow| (&*row.event, &*row.method) == (CPU_CLOCK, "sampled");
+        let is_clock = |row: &EventRow| &*row.event == CPU_CLOCK && row.is_sampled();
         let all = [
             (Section::Hotspots, self.events.is_empty() || self.events.iter().any(is_clock)),
             (Section::Events, !self.profiles.is_empty()),

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::waits::Waits;
 use super::{CPU_CLOCK, HotFunction};
 use crate::render::{abridged, by_key, counted, duration, printable};
-use crate::tables::{EventRow, FrameRow, NEVER_RAN, NodeRow, OFF_CPU, RUN_QUEUE};
+use crate::tables::{EventRow, FrameRow, NEVER_RAN, NodeRow, OFF_CPU, RUN_QUEUE, is_unnamed};
 use crate::{ResultFolder, Text};
 
 /// A smaller share of incomplete stacks or unnamed samples is shown, but earns no note.
@@ -75,10 +75,6 @@ pub fn unnamed_modules(
     let mut modules: Vec<_> = modules.into_values().collect();
     modules.sort_by_key(|module| (Reverse(module.samples), module.module.clone()));
     Ok(modules)
-}
-
-pub fn is_unnamed(function: &str, module: &str) -> bool {
-    function.strip_prefix(module).is_some_and(|rest| rest.starts_with("+0x"))
 }
 
 pub fn on_symbols(modules: &[UnnamedModule], can_be_finalized: bool) -> Option<String> {
@@ -239,8 +235,7 @@ pub fn on_ungated<'a>(
     let collectors = plan["collection"]["collectors"].as_array();
     let has_concurrency = collectors.is_some_and(|all| all.iter().any(|it| it == "concurrency"));
     let counts = |row: &NodeRow| {
-        has_concurrency
-            || events.iter().any(|event| event.node == row.node && &*event.method != "sampled")
+        has_concurrency || events.iter().any(|event| event.node == row.node && !event.is_sampled())
     };
     let note = "counts, calls and concurrency follow the timeline alone: they go on through a \
                 program's __itt_pause(), and its __itt_resume() does not start them";

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::Inlined;
 use crate::Text;
 use crate::samples::{Field, NULL, Samples, Sum};
-use crate::tables::{EventRow, OFF_CPU, RUN_QUEUE};
+use crate::tables::{EventRow, OFF_CPU, WAIT_EVENTS};
 
 pub struct Point {
     pub event: Text,
@@ -37,7 +37,7 @@ impl Sums {
             [Field::Event, Field::Node, inlined.field(), Field::Module, Field::RunningThreads];
         let has_waits = events.iter().any(|row| &*row.event == OFF_CPU);
         let of_waits: &[_] = if has_waits { &[Field::Wait, Field::Stack] } else { &[] };
-        let waits = [OFF_CPU, RUN_QUEUE].map(|event| samples.number(event));
+        let waits = WAIT_EVENTS.map(|event| samples.number(event));
         let sums = samples.sum_scaled(&[&of_points, of_waits].concat(), |batch, row| {
             let key @ [event, node, ..] = of_points.map(|field| batch[field][row]);
             match waits.contains(&event) {

@@ -6,7 +6,6 @@ use crate::matrix::{MOST_NODE_COLUMNS, Matrix};
 use crate::render::{
     abridged, by_message, counted, duration, grouped, noted, printable, table, wrapped,
 };
-use crate::tables::MEASURED;
 
 impl Report {
     pub fn to_text(&self, only: Option<Section>, top: usize, width: Option<usize>) -> String {
@@ -116,9 +115,7 @@ impl Report {
             }
             Section::Events => Vec::from_iter(self.profiles.iter().map(|profile| {
                 let lacking = self.events.iter().filter(|row| {
-                    row.event == profile.event
-                        && &*row.method == "sampled"
-                        && &*row.status != MEASURED
+                    row.event == profile.event && row.is_sampled() && !row.is_measured()
                 });
                 let lacking: Vec<_> = lacking.collect();
                 let lack = |node: &Text| {

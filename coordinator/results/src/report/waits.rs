@@ -137,7 +137,7 @@ fn place(stacks: &Stacks, stack: usize) -> Option<Place> {
     let all = Vec::from_iter(stacks.frames_of(stack));
     let at = stacks.blocking_frame(stack);
     let name = |frame: &&FrameRow| frame.function.clone();
-    let call = at.checked_sub(1).map(|inner| &all[inner]).filter(|it| &*it.module != "[kernel]");
+    let call = at.checked_sub(1).map(|inner| &all[inner]).filter(|it| !it.is_in_kernel());
     let caller = all.get(at + 1).filter(|frame| !is_system(frame));
     Some((name(all.get(at)?), caller.map(name), call.map(name)))
 }

@@ -9,7 +9,7 @@ use rustc_hash::FxHashSet;
 use super::{Batch, Field, NULL, Samples};
 use crate::Text;
 use crate::spans::Spans;
-use crate::tables::{FrameRow, OFF_CPU, RUN_QUEUE};
+use crate::tables::{FrameRow, WAIT_EVENTS};
 
 /// A sample must pass every part, and passes a list if it is empty or any item matches.
 #[derive(Clone, Debug, Default)]
@@ -209,7 +209,7 @@ impl<'a> Sieve<'a> {
             }))
         });
         let event = filter.event.as_ref().map(|event| samples.number(event));
-        let waits = [OFF_CPU, RUN_QUEUE].map(|event| samples.number(event));
+        let waits = WAIT_EVENTS.map(|event| samples.number(event));
         Ok(Self { samples, fields, event, waits, stacks })
     }
 

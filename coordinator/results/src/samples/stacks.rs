@@ -121,7 +121,7 @@ impl Stacks {
 
     /// How far out the program's own code begins. Every wait ends in the scheduler, which says nothing.
     pub fn blocking_frame(&self, stack: usize) -> usize {
-        let first_user = || self.frames_of(stack).position(|frame| &*frame.module != "[kernel]");
+        let first_user = || self.frames_of(stack).position(|frame| !frame.is_in_kernel());
         self.frames_of(stack).position(|frame| !is_system(frame)).or_else(first_user).unwrap_or(0)
     }
 

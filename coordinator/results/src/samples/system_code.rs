@@ -1,9 +1,18 @@
 //! Tells a program's own code from that of the kernel, libc and a language's runtime.
 
-use crate::tables::FrameRow;
+use crate::tables::{FrameRow, KERNEL_MODULE};
 
-const SYSTEM_MODULES: [&str; 9] =
-    ["[kernel]", "[vdso]", "libc.", "libc-", "libpthread", "ld-", "libstdc++", "libc++", "libgomp"];
+const SYSTEM_MODULES: [&str; 9] = [
+    KERNEL_MODULE,
+    "[vdso]",
+    "libc.",
+    "libc-",
+    "libpthread",
+    "ld-",
+    "libstdc++",
+    "libc++",
+    "libgomp",
+];
 const SYSTEM_PREFIXES: [&str; 6] = ["std::", "<std::", "core::", "parking_lot", "__", "pthread_"];
 
 /// A static program has libc's functions as its own.

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::members::Members;
 use crate::Text;
 use crate::samples::{Samples, Sum};
-use crate::tables::{CPU_CLOCK, EventRow, MEASURED, OFF_CPU, RUN_QUEUE, is_time};
+use crate::tables::{CPU_CLOCK, EventRow, OFF_CPU, WAIT_EVENTS, is_time};
 
 /// Waits are timed and not sampled, so their noise is only that of scheduling.
 const GRAIN_OF_WAITS_NS: i64 = 1_000_000;
@@ -40,9 +40,9 @@ impl Event {
 
     fn new(event: Text, sum: Sum, rows: &[EventRow], samples: &Samples, members: &Members) -> Self {
         let mut is_measured = FxHashMap::<_, bool>::default();
-        let own = rows.iter().filter(|row| row.event == event && &*row.method == "sampled");
+        let own = rows.iter().filter(|row| row.event == event && row.is_sampled());
         for (row, node) in own.filter_map(|row| Some((row, samples.place_of(&row.node)?))) {
-            *is_measured.entry(node).or_default() |= &*row.status == MEASURED;
+            *is_measured.entry(node).or_default() |= row.is_measured();
         }
         let is_time = is_time(&event, rows);
         let is_absent = |it: &usize| is_measured.get(&members.all[*it].node_place) == Some(&false);
@@ -54,8 +54,7 @@ impl Event {
         this
     }
 
-    /// Whether a sample lasts from its time for its weight.
     pub fn is_wait(&self) -> bool {
-        [OFF_CPU, RUN_QUEUE].contains(&&*self.event)
+        WAIT_EVENTS.contains(&&*self.event)
     }
 }

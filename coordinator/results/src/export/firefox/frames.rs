@@ -13,6 +13,7 @@ use fxprof_processed_profile::{
 use rustc_hash::FxHashMap;
 
 use crate::samples::Stacks;
+use crate::tables::KERNEL_MODULE;
 
 /// One for each of the result's frames.
 pub fn describe(stacks: &Stacks, profile: &mut Profile) -> Vec<FrameInfo> {
@@ -27,7 +28,7 @@ pub fn describe(stacks: &Stacks, profile: &mut Profile) -> Vec<FrameInfo> {
     for (module, functions) in modules {
         let library = profile.add_lib(library(module, &functions));
         let category = match module {
-            "[kernel]" => kernel,
+            KERNEL_MODULE => kernel,
             "[jit]" => jit,
             _ => user,
         };

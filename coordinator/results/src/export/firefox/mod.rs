@@ -17,7 +17,7 @@ use rustc_hash::FxHashMap;
 use super::weights::{EventTotal, each_weighed};
 use crate::render::{grouped, printable};
 use crate::samples::{Field, Samples};
-use crate::tables::{CPU_CLOCK, OFF_CPU, RUN_QUEUE};
+use crate::tables::{CPU_CLOCK, WAIT_EVENTS};
 
 /// The format is one JSON text, which is built in memory, and which a browser must parse at once.
 pub const MOST_FIREFOX_SAMPLES: i64 = 5_000_000;
@@ -47,7 +47,7 @@ pub fn write_firefox(
     let since_start =
         |ns: i64| Timestamp::from_nanos_since_reference((ns - start_ns).max(0) as u64);
     let event = total.map_or(CPU_CLOCK, |total| &total.event);
-    let is_wait = [OFF_CPU, RUN_QUEUE].contains(&event);
+    let is_wait = WAIT_EVENTS.contains(&event);
     // Weights are whole numbers of 32 bits, so they count milliseconds of waiting, or average samples.
     let unit = total
         .filter(|_| !is_wait)
