@@ -10,6 +10,7 @@ pub mod export;
 pub mod layout;
 pub mod manifest;
 mod matrix;
+mod ratios;
 mod reader;
 pub mod render;
 pub mod report;

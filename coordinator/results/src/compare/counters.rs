@@ -9,7 +9,7 @@ use super::cohorts::Cohort;
 use super::members::{By, Roster};
 use super::statistics::{Baseline, threshold};
 use super::{CounterOutlier, words};
-use crate::report::RATIOS;
+use crate::ratios::{MODES, RATIOS, Ratio};
 use crate::tables::{CounterRow, share_measured};
 use crate::{ResultFolder, Text};
 
@@ -70,10 +70,9 @@ pub fn outliers(
                 }
             }
         };
-        for (metric, above, below, is_share) in RATIOS {
+        for Ratio { name: metric, above, below, is_share } in RATIOS {
             let named = |name: &str, modes| counts.get(&*format!("{name}{modes}"));
-            let pair =
-                ["", ":u", ":k"].iter().find_map(|it| named(above, it).zip(named(below, it)));
+            let pair = MODES.iter().find_map(|it| named(above, it).zip(named(below, it)));
             let Some((above, below)) = pair else { continue };
             let below = BTreeMap::from_iter(below.iter().filter(|it| *it.1 >= LEAST_COUNT));
             let ratios = above
@@ -95,7 +94,8 @@ pub fn outliers(
             let name =
                 event.split_once(':').filter(|it| it.1.len() == 1).map_or(&**event, |it| it.0);
             let is_in_ratio = RATIOS.iter().any(|it| {
-                it.2 == name || (it.1 == name && counts.keys().any(|other| other.starts_with(it.2)))
+                it.below == name
+                    || (it.above == name && counts.keys().any(|other| other.starts_with(it.below)))
             });
             if !NOT_COMPARED.contains(&name) && !is_in_ratio {
                 flag(event, values, 1.0, &|value, median| {

@@ -5,8 +5,8 @@ use super::members::By;
 use super::statistics::median;
 use super::{CounterOutlier, Identity, Kind, Outlier, Status};
 use crate::Text;
-use crate::render::{abbreviated, abridged, counted, duration, shortened};
-use crate::report::RATIOS;
+use crate::ratios::{RATIOS, figure};
+use crate::render::{abridged, counted, duration, shortened};
 use crate::tables::RUN_QUEUE;
 
 /// With fewer for each member, only a gross difference could have shown.
@@ -141,19 +141,13 @@ pub fn when(outlier: &Outlier, start_ns: i64) -> String {
 
 pub fn counter(who: &Identity, metric: &str, value: f64, median: f64) -> String {
     let name = capitalized(&names(&[who]), who);
-    match RATIOS.iter().find(|ratio| ratio.0 == metric) {
-        Some((.., true)) => format!(
-            "{name} has a {metric} of {:.2}%, against a median of {:.2}%.",
-            value * 100.0,
-            median * 100.0
-        ),
-        Some(_) => format!("{name} runs {value:.2} {metric}, against a median of {median:.2}."),
-        None => format!(
-            "{name} counts {} {metric}, against a median of {}.",
-            abbreviated(value),
-            abbreviated(median)
-        ),
-    }
+    let [value, median] = [value, median].map(|it| figure(metric, it));
+    let what = match RATIOS.iter().find(|ratio| ratio.name == metric) {
+        Some(ratio) if ratio.is_share => format!("has a {metric} of {value}"),
+        Some(_) => format!("runs {value} {metric}"),
+        None => format!("counts {value} {metric}"),
+    };
+    format!("{name} {what}, against a median of {median}.")
 }
 
 /// `cn07`, `rank 2 (on cn01)`, `ranks 4, 5, 6 and 13 more (all on cn02)`.

@@ -7,16 +7,9 @@ use serde::Serialize;
 use super::counts::{Total, by_node, counted};
 use crate::Text;
 use crate::matrix::Cell;
-use crate::render::{abbreviated, by_key};
+use crate::ratios::{MODES, RATIOS, Ratio, figure};
+use crate::render::by_key;
 use crate::tables::{ABSENT, CUT_SHORT, EventRow, WindowRow};
-
-/// The name, what is divided by what, and whether it is a share.
-pub const RATIOS: [(&str, &str, &str, bool); 4] = [
-    ("instructions per cycle", "instructions", "cycles", false),
-    ("uops per cycle", "uops", "cycles", false),
-    ("branch miss rate", "branch-misses", "branches", true),
-    ("cache miss rate", "cache-misses", "cache-references", true),
-];
 
 #[derive(Debug, Serialize)]
 pub struct Metric {
@@ -39,8 +32,8 @@ pub fn metrics(events: &[EventRow], windows: &[WindowRow]) -> Vec<Metric> {
                 .filter(|_| rows.iter().all(|row| is_whole(row)))
                 .map(|total| total as f64)
         };
-        for (metric, above, below, _) in RATIOS {
-            let ratio = ["", ":u", ":k"].iter().find_map(|modes| {
+        for Ratio { name: metric, above, below, .. } in RATIOS {
+            let ratio = MODES.iter().find_map(|modes| {
                 let named = |name| total(&|row| row.event.strip_suffix(modes) == Some(name));
                 Some(named(above)? / named(below).filter(|it| *it > 0.0)?)
             });
@@ -74,13 +67,8 @@ pub fn metrics(events: &[EventRow], windows: &[WindowRow]) -> Vec<Metric> {
 
 impl Metric {
     pub(super) fn cell_of(&self, node: &Text) -> Cell {
-        let Some(value) = self.nodes.get(node) else { return Cell::unknown("-") };
-        let text = match RATIOS.iter().find(|ratio| ratio.0 == self.metric) {
-            Some((.., true)) => format!("{:.2}%", value * 100.0),
-            Some(_) => format!("{value:.2}"),
-            None => abbreviated(*value),
-        };
-        Cell::new(*value, text)
+        let cell = |value: &f64| Cell::new(*value, figure(self.metric, *value));
+        self.nodes.get(node).map_or(Cell::unknown("-"), cell)
     }
 }
 

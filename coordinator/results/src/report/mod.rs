@@ -26,7 +26,6 @@ pub use concurrency::{Concurrency, Levels};
 pub use counts::{Counted, Total};
 pub use functions::{Cost, HotFunction, Profile};
 pub use metrics::Metric;
-pub(crate) use metrics::RATIOS;
 pub use notes::{HIDDEN_TOTALS, UnnamedModule};
 pub use ranks::RankReport;
 pub use regions::{Classes, FrameRates, NamedRegions, Regions, Times};
