@@ -8,8 +8,10 @@ use arrow_array::RecordBatch;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 
+use crate::Text;
 use crate::manifest::{Manifest, State};
-use crate::tables::{EventRow, RecordingRow, Table};
+use crate::render::distinct;
+use crate::tables::{CPU_CLOCK, EventRow, OFF_CPU, RUN_QUEUE, RecordingRow, RegionRow, Table};
 
 pub struct ResultFolder {
     path: PathBuf,
@@ -73,6 +75,28 @@ impl ResultFolder {
         let mut rows = self.rows_if_any::<EventRow>()?;
         rows.retain(|row| row.is_sampled() && row.is_measured());
         Ok(rows)
+    }
+
+    /// Those of `fleetprof mark`, each with its time.
+    pub fn marks(&self) -> Result<Vec<(Text, i64)>> {
+        let mut marks = Vec::new();
+        self.each_row(&["kind", "name", "start_ns"], |row: RegionRow| {
+            marks.extend((&*row.kind == "mark").then_some((row.name, row.start_ns)));
+        })?;
+        Ok(marks)
+    }
+
+    /// What an analysis can rank by, `cpu-clock` first. It is never empty.
+    pub fn rankable_events(&self) -> Result<Vec<Text>> {
+        let rows = self.rows_if_any::<EventRow>()?;
+        let mut events =
+            distinct(rows.iter().filter(|row| row.is_sampled()).map(|row| &*row.event));
+        events.sort_by_key(|event| *event != CPU_CLOCK);
+        if events.contains(&OFF_CPU) && !events.contains(&RUN_QUEUE) {
+            events.push(RUN_QUEUE);
+        }
+        events.extend(events.is_empty().then_some(CPU_CLOCK));
+        Ok(events.into_iter().map(Text::from).collect())
     }
 
     /// As [`Self::rows`], with the other columns left at their defaults.

@@ -232,6 +232,11 @@ pub fn by_key<K: PartialEq, V>(pairs: impl IntoIterator<Item = (K, V)>) -> Vec<(
     groups
 }
 
+/// Each once, in the order that they first come.
+pub fn distinct<T: PartialEq>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    by_key(items.into_iter().map(|item| (item, ()))).into_iter().map(|(item, _)| item).collect()
+}
+
 /// One line for each distinct message, after the nodes that it is about.
 pub fn by_message<'a>(notes: impl IntoIterator<Item = (&'a str, String)>) -> Vec<String> {
     let groups = by_key(notes.into_iter().map(|(node, message)| (message, node)));

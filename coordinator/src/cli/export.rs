@@ -9,7 +9,7 @@ use clap::builder::PossibleValuesParser;
 use clap::{Args, ValueEnum};
 use fleetprof_results::ResultFolder;
 use fleetprof_results::export::{self, EventTotal, MOST_FIREFOX_SAMPLES};
-use fleetprof_results::render::{grouped, printable};
+use fleetprof_results::render::{distinct, grouped, printable};
 use fleetprof_results::samples::{Field, Filter, Samples};
 use fleetprof_results::tables::{self, SampleRow, Table};
 use fleetprof_shared::problem::Problem;
@@ -103,11 +103,7 @@ impl ExportArgs {
             Root::Process => Field::Process,
             Root::Thread => Field::Thread,
         };
-        let mut seen = Vec::new();
-        for field in self.by.iter().map(field) {
-            seen.extend((!seen.contains(&field)).then_some(field));
-        }
-        seen
+        distinct(self.by.iter().map(field))
     }
 
     fn open(&self) -> Result<Vec<ResultFolder>> {

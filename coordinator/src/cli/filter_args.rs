@@ -5,9 +5,9 @@ use std::ops::{Range, RangeInclusive};
 
 use anyhow::Result;
 use clap::Args;
-use fleetprof_results::render::{abridged, by_key, duration, printable};
+use fleetprof_results::render::{abridged, duration, printable};
 use fleetprof_results::samples::{Filter, Pattern, SourceLine};
-use fleetprof_results::tables::{CPU_CLOCK, EventRow, NodeRow, OFF_CPU, RUN_QUEUE, RegionRow};
+use fleetprof_results::tables::NodeRow;
 use fleetprof_results::{ResultFolder, Text};
 use fleetprof_shared::names::NodeName;
 use fleetprof_shared::problem::Problem;
@@ -103,17 +103,10 @@ impl FilterArgs {
 
 /// The event that `--event` names, or else the first that the result sampled.
 pub fn sampled_event(named: Option<&str>, result: &ResultFolder) -> Result<Text> {
-    let rows = result.rows_if_any::<EventRow>()?;
-    let sampled = rows.iter().filter(|row| row.is_sampled()).map(|row| (&*row.event, ()));
-    let mut events = Vec::from_iter(by_key(sampled).into_iter().map(|it| it.0));
-    events.sort_by_key(|event| *event != CPU_CLOCK);
-    if events.contains(&OFF_CPU) && !events.contains(&RUN_QUEUE) {
-        events.push(RUN_QUEUE);
-    }
-    events.extend(events.is_empty().then_some(CPU_CLOCK));
+    let events = result.rankable_events()?;
     match named {
-        None => Ok(events[0].into()),
-        Some(event) if events.contains(&event) => Ok(event.into()),
+        None => Ok(events[0].clone()),
+        Some(event) if events.contains(&event.into()) => Ok(event.into()),
         Some(event) => Err(Problem::usage(format!(
             "the recording did not sample {event:?}; give --event one of these: {}",
             printable(&events.join(", "))
@@ -143,10 +136,7 @@ fn span(text: &str, result: &ResultFolder) -> Result<Range<i64>> {
             Ok(offset) => return Ok(Some(recording.start_ns + nanos(offset))),
             Err(why) => why,
         };
-        let mut marks = Vec::new();
-        result.each_row(&["kind", "name", "start_ns"], |row: RegionRow| {
-            marks.extend((&*row.kind == "mark").then_some((row.name, row.start_ns)));
-        })?;
+        let marks = result.marks()?;
         let named = marks.iter().filter(|(name, _)| **name == *text).map(|it| it.1);
         let names = Vec::from_iter(marks.iter().map(|it| &it.0));
         let or_mark = (!names.is_empty())

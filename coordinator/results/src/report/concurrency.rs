@@ -10,7 +10,7 @@ use super::scan::Sums;
 use super::{CPU_CLOCK, HotFunction};
 use crate::matrix::{Cell, Matrix};
 use crate::render::{fitted_table, seconds};
-use crate::tables::{ConcurrencyRow, NodeRow, Table};
+use crate::tables::{ConcurrencyRow, NodeRow};
 use crate::{ResultFolder, Text};
 
 /// Past 0 and 1, levels share rows so that there are no more than this.
@@ -67,20 +67,13 @@ impl Concurrency {
     ) -> Result<Option<Self>> {
         let mut all = BTreeMap::<_, Vec<i64>>::new();
         if result.has::<ConcurrencyRow>() {
-            result.scan::<ConcurrencyRow>(
-                &["node", "pid", "process", "threads", "duration_ns"],
-                |batch| {
-                    for row in ConcurrencyRow::from_batch(batch)? {
-                        let (times, threads) = (
-                            all.entry((row.node, row.pid, row.process)).or_default(),
-                            (row.threads as usize).min(MOST_THREADS),
-                        );
-                        times.resize(times.len().max(threads + 1), 0);
-                        times[threads] += row.duration_ns;
-                    }
-                    Ok(())
-                },
-            )?;
+            let columns = ["node", "pid", "process", "threads", "duration_ns"];
+            result.each_row(&columns, |row: ConcurrencyRow| {
+                let threads = (row.threads as usize).min(MOST_THREADS);
+                let times = all.entry((row.node, row.pid, row.process)).or_default();
+                times.resize(times.len().max(threads + 1), 0);
+                times[threads] += row.duration_ns;
+            })?;
         }
         if all.is_empty() {
             return Ok(None);

@@ -32,9 +32,7 @@ pub use regions::{Classes, FrameRates, NamedRegions, Regions, Times};
 pub use waits::{WaitSite, WaitTotal, Waits};
 
 use crate::samples::{Field, Filter, Samples};
-use crate::tables::{
-    CPU_CLOCK, ConcurrencyRow, EventRow, NodeRow, RegionRow, RegionTimeRow, WindowRow,
-};
+use crate::tables::{CPU_CLOCK, ConcurrencyRow, EventRow, NodeRow, RegionTimeRow, WindowRow};
 use crate::{ResultFolder, Text, render};
 
 #[derive(Debug, Serialize)]
@@ -130,15 +128,7 @@ pub struct Mark {
 
 impl Report {
     pub fn of(result: &ResultFolder, inlined: Inlined) -> Result<Self> {
-        Self::with_thresholds(result, inlined, FrameRates::default())
-    }
-
-    pub fn with_thresholds(
-        result: &ResultFolder,
-        inlined: Inlined,
-        thresholds: FrameRates,
-    ) -> Result<Self> {
-        Self::of_samples(&Samples::new(result, Filter::default())?, inlined, thresholds)
+        Self::of_samples(&Samples::new(result, Filter::default())?, inlined, FrameRates::default())
     }
 
     pub fn of_samples(samples: &Samples, inlined: Inlined, thresholds: FrameRates) -> Result<Self> {
@@ -168,12 +158,7 @@ impl Report {
             windows: windows.remove(&row.node).unwrap_or_default(),
             row: row.clone(),
         }));
-        let mut marks = Vec::new();
-        result.each_row(&["kind", "name", "start_ns"], |row: RegionRow| {
-            marks.extend(
-                (&*row.kind == "mark").then_some(Mark { name: row.name, time_ns: row.start_ns }),
-            );
-        })?;
+        let marks = result.marks()?.into_iter().map(|(name, time_ns)| Mark { name, time_ns });
         let ranked = profiles
             .first()
             .filter(|_| functions.is_empty())
@@ -201,7 +186,7 @@ impl Report {
             nodes: node_reports,
             ranks,
             events,
-            marks,
+            marks: marks.collect(),
         })
     }
 

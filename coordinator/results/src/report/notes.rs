@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::waits::Waits;
 use super::{CPU_CLOCK, HotFunction};
-use crate::render::{abridged, by_key, counted, duration, printable};
+use crate::render::{abridged, by_key, counted, distinct, duration, printable};
 use crate::tables::{EventRow, FrameRow, NEVER_RAN, NodeRow, OFF_CPU, RUN_QUEUE, is_unnamed};
 use crate::{ResultFolder, Text};
 
@@ -111,7 +111,7 @@ pub fn on_unknown_waits<'a>(waits: &Waits, row: &'a NodeRow) -> Option<(&'a str,
 }
 
 /// A thread that exits takes the unfinished part of a sampling period with it.
-pub fn on_short_lives(row: &NodeRow) -> Option<String> {
+fn on_short_lives(row: &NodeRow) -> Option<String> {
     let (counted_ns, period_ns) = (row.counted_cpu_ns?, 1_000_000_000 / row.frequency_hz?.max(1));
     let unsampled = counted_ns - row.sampled_cpu_ns - row.lost_samples.saturating_mul(period_ns);
     let is_notable = unsampled as f64 > counted_ns as f64 * NOTABLE_UNSAMPLED_SHARE
@@ -252,10 +252,7 @@ fn on_each_event<'a>(
         let notes =
             rows.iter().flat_map(|row| note(row).into_iter().map(|text| (text, &*row.event)));
         by_key(notes).into_iter().map(|(text, names)| {
-            let names = Vec::from_iter(
-                by_key(names.into_iter().map(|name| (name, ()))).into_iter().map(|it| it.0),
-            );
-            (&*rows[0].node, format!("{}: {text}", abridged(&names, 4)))
+            (&*rows[0].node, format!("{}: {text}", abridged(&distinct(names), 4)))
         })
     };
     events.chunk_by(|one, next| one.node == next.node).flat_map(of_node).collect()

@@ -121,15 +121,9 @@ impl Filter {
 
     /// Whether it keeps everything that its nodes did, so that totals by node still apply.
     pub fn keeps_whole_nodes(&self) -> bool {
-        self.time.is_none() && self.ranks.is_empty() && self.keeps_whole_members()
-    }
-
-    /// Whether it keeps everything that its nodes and ranks did in its time.
-    pub fn keeps_whole_members(&self) -> bool {
-        let names = [&self.pods, &self.processes, &self.threads];
-        names.iter().all(|it| it.is_empty())
-            && self.pids.is_empty()
-            && self.tids.is_empty()
+        self.time.is_none()
+            && self.numbers().next().is_none()
+            && self.names().next().is_none()
             && !self.looks_at_stacks()
     }
 
