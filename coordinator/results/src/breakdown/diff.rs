@@ -10,10 +10,8 @@ use super::coverage::{Member, members};
 use super::tally::{ByNode, Tally};
 use super::{Grouping, Heading, Layout, Shape, event_of};
 use crate::Text;
-use crate::compare::{By, Unfit};
+use crate::compare::{By, Unfit, Z_95};
 use crate::samples::{Samples, Sum};
-
-const Z_95: f64 = 1.96;
 
 /// What each side's weights are divided by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

@@ -65,6 +65,9 @@ impl Part {
     }
 }
 
+/// The member's time and the usual, by [`Functions::site`].
+type Sites = FxHashMap<Option<u32>, [f64; 2]>;
+
 pub struct Case<'a> {
     functions: &'a Functions,
     norms: &'a Norms,
@@ -115,15 +118,15 @@ impl<'a> Case<'a> {
         let parts =
             FxHashMap::from_iter(parts.into_iter().filter_map(|(f, part)| Some((f?, part))));
         let raised = self.raised.iter().filter_map(|it| Some((*it, *parts.get(it)?)));
-        let moved = self.most_missing_under_a_root();
+        let (moved, sites) = (self.most_missing_under_a_root(), self.by_site(|_| true));
         let raised = Vec::from_iter(raised.filter(|(function, part)| {
             let is_doubtful = self.norms.has_cut_stacks || moved >= part.excess() / 2.0;
             self.bar.is_passed(part.own, &part.baseline)
-                && (!is_doubtful || self.is_backed(*function, part))
+                && (!is_doubtful || self.is_backed(*function, part, &sites))
         }));
 
         let share = |part: &Part| part.baseline.median / whole.baseline.median.max(1.0);
-        let is_even = self.is_raised_evenly(&whole, &parts, share);
+        let is_even = self.is_raised_evenly(&whole, &parts, &sites, share);
         let is_whole_raised = self.bar.is_passed(whole.own, &whole.baseline);
         let candidates = raised.iter().filter(|it| !(is_even && share(&it.1) >= PART.end));
         let best = candidates.max_by(|a, b| a.1.contrast().total_cmp(&b.1.contrast()));
@@ -148,6 +151,7 @@ impl<'a> Case<'a> {
         &self,
         whole: &Part,
         parts: &FxHashMap<u32, Part>,
+        sites: &Sites,
         share: impl Fn(&Part) -> f64,
     ) -> bool {
         let is_spared = |part: &Part| {
@@ -155,10 +159,9 @@ impl<'a> Case<'a> {
                 && part.baseline.scaled(whole.ratio()).score(part.own) < -LIKELY
         };
         let own = parts.iter().filter(|it| self.functions.get(*it.0).is_own).map(|it| it.1);
-        let mut sites = self.by_site(|_| true).into_values();
         let usual: f64 = self.lines.iter().map(|line| line.usual).sum();
         let has_parts = own.clone().any(|part| PART.contains(&share(part)))
-            || sites.all(|[_, at_site]| at_site < PART.end * usual);
+            || sites.values().all(|&[_, at_site]| at_site < PART.end * usual);
         has_parts
             && whole.baseline.score(whole.own) > LIKELY
             && !own.filter(|part| share(part) >= PART.start).any(is_spared)
@@ -183,8 +186,8 @@ impl<'a> Case<'a> {
 
     /// Where other members' stacks are cut short, or other threads do the same work there, an outer
     /// function only seems to have more time. A true excess shows in the innermost functions too.
-    fn is_backed(&self, function: u32, part: &Part) -> bool {
-        let (all, under) = (self.by_site(|_| true), self.by_site(|it| it.contains(&function)));
+    fn is_backed(&self, function: u32, part: &Part, all: &Sites) -> bool {
+        let under = self.by_site(|it| it.contains(&function));
         let excess = |[own, usual]: [f64; 2]| own - usual;
         let backing = under.iter().map(|(site, sums)| excess(*sums).min(excess(all[site])));
         backing.sum::<f64>() >= part.excess() / 2.0
@@ -273,7 +276,7 @@ impl<'a> Case<'a> {
         sums
     }
 
-    fn by_site(&self, keeps: impl Fn(&[u32]) -> bool) -> FxHashMap<Option<u32>, [f64; 2]> {
+    fn by_site(&self, keeps: impl Fn(&[u32]) -> bool) -> Sites {
         let mut sums = FxHashMap::default();
         for line in self.lines.iter().filter(|line| keeps(self.functions.of(line.stack))) {
             line.add_to(sums.entry(self.functions.site(line.stack)).or_default());

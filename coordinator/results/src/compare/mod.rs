@@ -29,6 +29,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 pub use members::By;
+pub(crate) use statistics::Z_95;
 
 use crate::samples::{Filter, Pattern, Samples};
 use crate::{ResultFolder, Text};

@@ -16,7 +16,7 @@ const LEAST_SPREAD_OF_PAIR: f64 = 0.0225;
 /// Members that differ by more are not equal, and must not hide the worst of them.
 const MOST_SPREAD: f64 = 0.10;
 
-const Z_95: f64 = 1.96;
+pub const Z_95: f64 = 1.96;
 
 /// A normal distribution's standard deviation, in median absolute deviations.
 const SD_PER_MAD: f64 = 1.4826;
