@@ -26,39 +26,54 @@ pub fn all(
     judgement: &Judgement,
     options: &Options,
 ) -> Result<Vec<String>> {
-    let (noun, mut notes) = (roster.by.noun(), Vec::new());
+    let mut notes = on_members(samples, roster, judgement);
+    notes.extend(on_fleet(roster, judgement));
+    let frames = &samples.stacks()?.frames;
+    if !options.waiting.iter().all(|it| frames.iter().any(|frame| it.matches(&frame.function))) {
+        notes.push("a --waiting pattern matches no function; it must match a whole name, as 'my_barrier*' may".into());
+    }
+    notes.extend(on_groups(samples, roster, judgement));
+    if samples.filter.keeps_whole_nodes() && samples.filter.nodes.is_none() {
+        notes.extend(notes_on_ranks(samples.result, &samples.nodes)?);
+    }
+    Ok(notes)
+}
+
+/// Each note begins with the members that it is about.
+fn on_members(samples: &Samples, roster: &Roster, judgement: &Judgement) -> Vec<String> {
+    let mut notes = Vec::new();
     let longest_ns = judgement.members.iter().map(|it| it.compared_ns).max().unwrap_or(0);
-    let mut on_members = |is_concerned: &dyn Fn(usize, &MemberTimes) -> bool, note: &str| {
+    let mut add = |is_concerned: &dyn Fn(usize, &MemberTimes) -> bool, note: &str| {
         let concerned = judgement.members.iter().enumerate().filter(|it| is_concerned(it.0, it.1));
         let concerned = Vec::from_iter(concerned.map(|it| &it.1.who));
         notes.extend((!concerned.is_empty()).then(|| format!("{}: {note}", names(&concerned))));
     };
     let covered_ns = |member: usize| roster.members[member].covered.total_ns();
-    on_members(&|member, _| covered_ns(member) == 0, "not compared, having covered no time");
+    add(&|member, _| covered_ns(member) == 0, "not compared, having covered no time");
     if longest_ns > 0 {
         let peer = if roster.grouped_by.is_some() { "peer in the same group" } else { "peer" };
         let note = format!(
             "not compared, for want of a {peer} over the same time; --time or --nodes can pick one"
         );
-        on_members(&|member, it| covered_ns(member) > 0 && it.compared_ns == 0, &note);
+        add(&|member, it| covered_ns(member) > 0 && it.compared_ns == 0, &note);
         let note = format!(
             "covered only part of the {}, so compared over that part alone",
             duration(longest_ns)
         );
-        on_members(&|_, it| (1..longest_ns / 10 * 8).contains(&it.compared_ns), &note);
+        add(&|_, it| (1..longest_ns / 10 * 8).contains(&it.compared_ns), &note);
     }
     let is_lossy = |member: usize| {
         roster.members[member].scale > roster.members[member].for_ranks * (1.0 + NOTABLE_LOSS)
     };
-    on_members(&|member, _| is_lossy(member), "times are scaled up for lost samples");
-    on_members(
+    add(&|member, _| is_lossy(member), "times are scaled up for lost samples");
+    add(
         &|member, _| judgement.with_other_names.contains(&member),
         "compared by total alone, since only some members' programs have symbols; add them with `fleetprof finalize --search-dir`",
     );
     let in_openmp =
         |it: &MemberTimes| *it.wait_ns_by_runtime.get(&Runtime::OpenMp).unwrap_or(&0) as f64;
     let usual = median(judgement.members.iter().map(in_openmp));
-    on_members(
+    add(
         &|_, it| {
             it.compared_ns > 0
                 && in_openmp(it) - usual
@@ -74,11 +89,15 @@ pub fn all(
     };
     let estimated =
         Vec::from_iter(judgement.outliers.iter().filter(is_estimated).map(|it| &it.who));
-    on_members(
+    add(
         &|_, it| estimated.contains(&&it.who),
         "switches were too many to take each one's stack, so the time blocked in one function is an estimate, and less sure than its interval; the table's total is exact",
     );
+    notes
+}
 
+fn on_fleet(roster: &Roster, judgement: &Judgement) -> impl Iterator<Item = String> {
+    let noun = roster.by.noun();
     let conditional = [
         (roster.hides_kernel, "time in the kernel is left out, since some nodes could not sample it".into()),
         (roster.has_uneven_ranks, "nodes have different numbers of ranks, so their times are scaled to the median number".into()),
@@ -95,16 +114,7 @@ pub fn all(
             format!("a {noun} that is slower in everything has a slower or busier CPU, or more of the same work; --collect hotspots,uarch tells which"),
         ),
     ];
-    notes.extend(conditional.into_iter().filter_map(|(applies, note)| applies.then_some(note)));
-    let frames = &samples.stacks()?.frames;
-    if !options.waiting.iter().all(|it| frames.iter().any(|frame| it.matches(&frame.function))) {
-        notes.push("a --waiting pattern matches no function; it must match a whole name, as 'my_barrier*' may".into());
-    }
-    notes.extend(on_groups(samples, roster, judgement));
-    if samples.filter.keeps_whole_nodes() && samples.filter.nodes.is_none() {
-        notes.extend(notes_on_ranks(samples.result, &samples.nodes)?);
-    }
-    Ok(notes)
+    conditional.into_iter().filter_map(|(applies, note)| applies.then_some(note))
 }
 
 /// Outliers that are just the nodes with one label may only have another role.
