@@ -12,6 +12,7 @@ use fleetprof_shared::ticket::Role;
 use super::ticket::role;
 use super::units;
 use crate::server::publishing::{self, Destination};
+use crate::server::standing::Settings;
 
 const KEYS: &[&str] = &[
     "state",
@@ -75,33 +76,6 @@ fn node_count(text: &str) -> Result<usize, String> {
 pub enum Task {
     Serve(Settings),
     PrintTicket { state: PathBuf, role: Role },
-}
-
-pub struct Settings {
-    pub state: PathBuf,
-    pub listen: SocketAddr,
-    pub advertise: Vec<(String, Option<u16>)>,
-    pub metrics: Option<SocketAddr>,
-    pub forget_after: Option<Duration>,
-    pub max_nodes: Option<usize>,
-    pub agent_ticket: Option<PathBuf>,
-    pub publish: Option<publishing::Settings>,
-}
-
-impl Settings {
-    /// For a bug report.
-    pub fn listed(&self) -> Vec<(&'static str, String)> {
-        let shown = |value: Option<String>| value.unwrap_or("not set".into());
-        vec![
-            ("state", self.state.display().to_string()),
-            ("listen", self.listen.to_string()),
-            ("advertise", Vec::from_iter(self.advertise.iter().map(|it| it.0.clone())).join(", ")),
-            ("metrics", shown(self.metrics.map(|it| it.to_string()))),
-            ("forget-after", shown(self.forget_after.map(|it| format!("{it:?}")))),
-            ("max-nodes", shown(self.max_nodes.map(|it| it.to_string()))),
-            ("publish", shown(self.publish.as_ref().map(|_| "set".into()))),
-        ]
-    }
 }
 
 impl ServeArgs {

@@ -283,4 +283,13 @@ mod tests {
         assert_eq!(["16KiB", "1001B", "64k"].map(stack_size), [Ok(16_384), Ok(1_008), Ok(65_528)]);
         assert!(["16", "1MiB", "8B"].into_iter().all(|text| stack_size(text).is_err()));
     }
+
+    #[test]
+    fn an_advertised_address_may_have_a_port_but_is_no_wildcard() {
+        assert_eq!(advertised_address("head"), Ok(("head".into(), None)));
+        assert_eq!(advertised_address("head:9"), Ok(("head".into(), Some(9))));
+        assert_eq!(advertised_address("fd00::1"), Ok(("[fd00::1]".into(), None)));
+        assert_eq!(advertised_address("[fd00::1]:9"), Ok(("[fd00::1]".into(), Some(9))));
+        assert!(advertised_address("0.0.0.0:7411").is_err());
+    }
 }

@@ -11,6 +11,7 @@ mod operator;
 pub mod publishing;
 pub mod schedules;
 pub mod snapshots;
+pub mod standing;
 mod store;
 
 use std::collections::{HashMap, HashSet};
