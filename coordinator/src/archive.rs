@@ -8,10 +8,13 @@ use anyhow::{Context, Result, ensure};
 use flate2::Compression;
 use flate2::bufread::GzDecoder;
 use flate2::write::GzEncoder;
-use fleetprof_results::layout::{create_file, create_folder};
-use fleetprof_results::manifest::MANIFEST;
+use fleetprof_results::layout::{BINARIES, create_file, create_folder};
+use fleetprof_results::manifest::{MANIFEST, Manifest};
+use fleetprof_shared::batch::Content;
+use fleetprof_shared::problem::Problem;
 
 use crate::api::ResultFile;
+use crate::client::Client;
 use crate::server::files_of;
 
 pub const SUFFIX: &str = ".tar.gz";
@@ -53,4 +56,21 @@ pub fn unpack(path: &Path, to: &Path) -> Result<()> {
             path.display()
         )
     })
+}
+
+/// Takes binaries from a standing coordinator. Returns those that its cache no longer has.
+pub async fn fetch_missing(
+    files: Vec<(String, Content)>,
+    copy: &Path,
+    ticket: &Path,
+) -> Result<Vec<(String, Content)>> {
+    let id = Manifest::read(copy)?.recording.parse().map_err(Problem::usage)?;
+    let (client, mut missing) = (Client::open(ticket).await?, Vec::new());
+    for (shown, content) in files {
+        if client.copy_file(&id, &format!("{BINARIES}/{}", content.digest), copy).await.is_err() {
+            missing.push((shown, content));
+        }
+    }
+    client.close().await;
+    Ok(missing)
 }

@@ -139,6 +139,14 @@ impl Client {
     }
 }
 
+/// One request, on a connection of its own.
+pub async fn ask<T: DeserializeOwned>(ticket: &Path, request: Request) -> Result<T> {
+    let client = Client::open(ticket).await?;
+    let reply = client.call(request).await;
+    client.close().await;
+    reply
+}
+
 fn explain_loss(error: anyhow::Error) -> anyhow::Error {
     match error.is::<Problem>() {
         true => error,

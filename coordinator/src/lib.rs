@@ -4,6 +4,7 @@ pub mod api;
 mod archive;
 pub mod cli;
 mod client;
+mod event_table;
 pub mod finalize;
 mod fleet;
 #[doc(hidden)]

@@ -5,22 +5,19 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use fleetprof_agent::StopSignals;
 use fleetprof_results::ResultFolder;
-use fleetprof_results::layout::{BINARIES, binaries_folder};
-use fleetprof_results::manifest::Manifest;
+use fleetprof_results::layout::binaries_folder;
 use fleetprof_results::render::{abridged, printable};
-use fleetprof_shared::batch::Content;
 use fleetprof_shared::problem::Problem;
 
 use tokio::task::yield_now;
 
 use super::args::ArchiveArgs;
-use super::fetch::copy;
 use super::finalize::{settings_for, with_progress};
 use super::output::{emit, say};
 use super::report::named_or_newest;
-use crate::archive::{SUFFIX, pack};
-use crate::client::Client;
+use crate::archive::{SUFFIX, fetch_missing, pack};
 use crate::finalize::{Packer, lock_log, pack_found_file};
+use crate::server::copy_result;
 
 /// A signal takes effect between two steps, so that the copy is cleared away.
 pub async fn run(args: ArchiveArgs) -> Result<u8> {
@@ -53,7 +50,7 @@ async fn archive(args: ArchiveArgs) -> Result<()> {
         ))
     })?;
 
-    copy(&result, scratch.path())?;
+    copy_result(&result, scratch.path())?;
     yield_now().await;
     if has_raw_log {
         add_files(&result, scratch.path(), &args).await?;
@@ -95,21 +92,4 @@ async fn add_files(result: &Path, copy: &Path, args: &ArchiveArgs) -> Result<()>
         ));
     }
     Ok(())
-}
-
-/// Returns those that the coordinator's cache no longer has.
-async fn fetch_missing(
-    files: Vec<(String, Content)>,
-    copy: &Path,
-    ticket: &Path,
-) -> Result<Vec<(String, Content)>> {
-    let id = Manifest::read(copy)?.recording.parse().map_err(Problem::usage)?;
-    let (client, mut missing) = (Client::open(ticket).await?, Vec::new());
-    for (shown, content) in files {
-        if client.copy_file(&id, &format!("{BINARIES}/{}", content.digest), copy).await.is_err() {
-            missing.push((shown, content));
-        }
-    }
-    client.close().await;
-    Ok(missing)
 }

@@ -18,9 +18,10 @@ use fleetprof_shared::problem::Problem;
 use regex_lite::Regex;
 
 use super::args::DoctorArgs;
-use super::listings::{ask, local_recordings, standing_recordings};
+use super::listings::{local_recordings, standing_recordings};
 use super::output::say;
 use crate::api::{Listed, Request};
+use crate::client::ask;
 
 const MOST_RECORDINGS: usize = 20;
 const MOST_NODES: usize = 10;

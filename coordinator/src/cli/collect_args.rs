@@ -8,7 +8,8 @@ use fleetprof_shared::collection::{Collection, Collector, split_call_pattern};
 use fleetprof_shared::event_syntax;
 use fleetprof_shared::problem::Problem;
 
-use super::{event_table, units};
+use super::units;
+use crate::event_table;
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 

@@ -9,9 +9,9 @@ use serde::Serialize;
 
 use super::args::{DoctorArgs, Format};
 use super::bug_report::BugReport;
-use super::listings::ask;
 use super::output::emit;
 use crate::api::{NodeCheckup, Request};
+use crate::client::ask;
 
 #[derive(Serialize)]
 struct Row<'a> {

@@ -1,11 +1,9 @@
 //! `fetch`.
 
-use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use fleetprof_agent::StopSignals;
-use fleetprof_results::layout::create_folder;
 use fleetprof_results::manifest::State;
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::problem::Problem;
@@ -17,7 +15,7 @@ use super::progress::Progress;
 use crate::api::Overview;
 use crate::client::Client;
 use crate::local::result_folder::ClaimedFolder;
-use crate::server::{files_of, require_finished};
+use crate::server::{copy_result, require_finished};
 
 pub async fn run(args: FetchArgs) -> Result<u8> {
     let mut signals = StopSignals::install()?;
@@ -44,7 +42,7 @@ async fn fetch(args: &FetchArgs, to: &Path) -> Result<()> {
         Place::Ended(result, manifest) => {
             return require_finished(&manifest)
                 .map_err(Into::into)
-                .and_then(|()| copy(&result, to));
+                .and_then(|()| copy_result(&result, to));
         }
     };
     let work = async {
@@ -58,7 +56,7 @@ async fn fetch(args: &FetchArgs, to: &Path) -> Result<()> {
             );
         }
         match nearby {
-            Some(result) => copy(&result, to),
+            Some(result) => copy_result(&result, to),
             None => client.copy_result(&id, to, &[]).await.map(drop),
         }
     };
@@ -83,14 +81,4 @@ pub async fn wait_until_over(
             None => seen = Some(overview.state),
         }
     }
-}
-
-pub fn copy(from: &Path, to: &Path) -> Result<()> {
-    for file in files_of(from)? {
-        let target = to.join(&file.path);
-        let copied = create_folder(target.parent().unwrap_or(to))
-            .and_then(|()| fs::copy(from.join(&file.path), &target));
-        copied.with_context(|| format!("cannot copy {} to {}", file.path, to.display()))?;
-    }
-    Ok(())
 }

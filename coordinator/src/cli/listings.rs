@@ -5,23 +5,15 @@ use std::path::Path;
 use anyhow::Result;
 use fleetprof_results::render::{abridged, by_message, duration};
 use fleetprof_shared::problem::Problem;
-use serde::de::DeserializeOwned;
 
 use super::args::{Listing, NodesArgs, NodesCommand};
 use super::output::{Row, clock_bound, emit, local_time, render, say};
 use crate::api::{Listed, NodeInfo, Request};
-use crate::client::Client;
+use crate::client::{Client, ask};
 use crate::local::nearby::Entry;
 use crate::server::listed;
 
 const LONGEST_COMMAND: usize = 50;
-
-pub async fn ask<T: DeserializeOwned>(ticket: &Path, request: Request) -> Result<T> {
-    let client = Client::open(ticket).await?;
-    let reply = client.call(request).await;
-    client.close().await;
-    reply
-}
 
 pub async fn standing_recordings(ticket: &Path) -> Result<Vec<Listed>> {
     ask(ticket, Request::List).await

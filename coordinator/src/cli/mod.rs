@@ -11,7 +11,6 @@ mod destination;
 mod detach;
 mod diff;
 mod doctor;
-mod event_table;
 mod exec;
 mod export;
 mod fetch;

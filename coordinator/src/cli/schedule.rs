@@ -12,11 +12,11 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
 use super::args::{Listing, TicketArg};
-use super::listings::ask;
 use super::output::{Row, emit, local_time, render, say};
 use super::record_args::RecordArgs;
 use super::units;
 use crate::api::{Order, Request, ScheduleRequest};
+use crate::client::ask;
 use crate::server::schedules::{
     Added, Cadence, Definition, Entry, Retention, ScheduleName, Summary,
 };

@@ -6,17 +6,17 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand};
-use fleetprof_results::render::duration;
+use fleetprof_results::render::{duration, json};
 use fleetprof_shared::names::NodeName;
 use fleetprof_shared::problem::Problem;
 use fleetprof_shared::ticket::{Role, Ticket};
 use fleetprof_shared::time::nanos;
 
 use super::args::TicketArg;
-use super::listings::ask;
 use super::output::{emit, local_time, say};
 use super::units;
 use crate::api::Request;
+use crate::client::ask;
 
 #[derive(Args)]
 pub struct TicketArgs {
@@ -143,9 +143,5 @@ fn check_is_free(path: &Path) -> Result<()> {
 }
 
 fn save(ticket: &Ticket, path: &Path) -> Result<()> {
-    if path == "-" {
-        emit(&(serde_json::to_string_pretty(ticket)? + "\n"))
-    } else {
-        ticket.write(path)
-    }
+    if path == "-" { emit(&json(ticket)?) } else { ticket.write(path) }
 }

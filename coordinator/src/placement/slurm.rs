@@ -16,7 +16,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Duration, sleep};
 
 use super::carrier::{Carrier, Carriers};
-use crate::api::Selection;
+use crate::api::{Absentee, NodeInfo, Order, Selection};
 use crate::fleet::Fleet;
 use crate::fleet::hostlist::{self, NameIndex};
 use crate::recording::Runner;
@@ -82,8 +82,25 @@ impl Allocation {
         Err(Problem::usage(format!("{cause}, which are {all}")))
     }
 
+    /// Makes the job's nodes those of the order, if a standing fleet has any of them.
+    pub fn select_in(mut self, fleet: &[NodeInfo], order: &mut Order) {
+        // Slurm mostly has the short name of a host that calls itself by its qualified one.
+        let members = NameIndex::new(fleet.iter().map(|it| &it.node));
+        let in_fleet = |name: &NodeName| members.closest(name).first().copied();
+        self.keep(&[], &order.selection.exclude);
+        order.selection.names = self.nodes.iter().filter_map(in_fleet).cloned().collect();
+        let strangers = self.nodes.iter().enumerate().filter(|(_, name)| in_fleet(name).is_none());
+        let absentee = |(index, name): (usize, &NodeName)| {
+            let reason = "the job runs there, but no agent of the fleet has that name".into();
+            Absentee { name: name.clone(), index, reason }
+        };
+        if !order.selection.names.is_empty() {
+            order.absent = strangers.map(absentee).collect();
+        }
+    }
+
     /// With no `names`, all but those excluded.
-    pub fn keep(&mut self, names: &[NodeName], exclude: &[NodeName]) {
+    fn keep(&mut self, names: &[NodeName], exclude: &[NodeName]) {
         let [wanted, unwanted] = [names, exclude].map(NameIndex::new);
         self.nodes.retain(|node| {
             (names.is_empty() || !wanted.spellings(node).is_empty())

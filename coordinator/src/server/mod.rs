@@ -37,7 +37,8 @@ use serde_json::json;
 pub use audit::{Actor, Audit};
 pub use credentials::Credentials;
 pub use store::{
-    CONTROL_TICKET, SNAPSHOTS, Store, files_of, listed, require_finished, stored_statuses,
+    CONTROL_TICKET, SNAPSHOTS, Store, copy_result, files_of, listed, require_finished,
+    stored_statuses,
 };
 
 use crate::api::{Absentee, Order};

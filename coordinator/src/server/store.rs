@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use fleetprof_results::ResultFolder;
-use fleetprof_results::layout::{BINARIES, log_path, raw_folder, subfolders};
+use fleetprof_results::layout::{BINARIES, create_folder, log_path, raw_folder, subfolders};
 use fleetprof_results::manifest::{MANIFEST, Manifest, State};
 use fleetprof_results::tables::NodeRow;
 use fleetprof_shared::names::{NodeName, RecordingId};
@@ -136,6 +136,17 @@ pub fn files_of(result: &Path) -> Result<Vec<ResultFile>> {
         Ok(ResultFile { path, size: metadata.len(), modified: metadata.modified()? })
     };
     paths.into_iter().filter(|path| ResultFile::is_part_of_result(path)).map(describe).collect()
+}
+
+/// From a folder on this machine.
+pub fn copy_result(from: &Path, to: &Path) -> Result<()> {
+    for file in files_of(from)? {
+        let target = to.join(&file.path);
+        let copied = create_folder(target.parent().unwrap_or(to))
+            .and_then(|()| fs::copy(from.join(&file.path), &target));
+        copied.with_context(|| format!("cannot copy {} to {}", file.path, to.display()))?;
+    }
+    Ok(())
 }
 
 pub fn listed(result: &Path, manifest: Manifest) -> Listed {
