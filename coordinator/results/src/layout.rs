@@ -9,6 +9,12 @@ const RAW: &str = "raw";
 const LOGS: &str = "logs";
 pub const BINARIES: &str = "binaries";
 
+/// In the result folder of an embedded coordinator, while it runs.
+pub const CONTROL_TICKET: &str = "control.ticket";
+
+/// In the same folder, while a snapshot is being copied.
+pub const SNAPSHOTS: &str = ".snapshots";
+
 pub fn raw_folder(result: &Path) -> PathBuf {
     result.join(RAW)
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use fleetprof_results::layout::CONTROL_TICKET;
 use fleetprof_results::manifest::{MANIFEST, Manifest};
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::problem::Problem;
@@ -16,7 +17,6 @@ use super::output::render;
 use crate::api::Listed;
 use crate::client::Client;
 use crate::local::nearby::{Entry, as_abandoned, is_held, was_killed};
-use crate::server::CONTROL_TICKET;
 
 pub struct Located {
     pub id: RecordingId,

@@ -27,7 +27,7 @@ mod wait_kinds;
 pub(crate) use cache::BinaryCache;
 pub(crate) use live::Finalizer;
 pub use offline::{Finalized, finalize};
-pub(crate) use offline::{discard_raw, lock_log, remove_folder};
+pub(crate) use offline::{discard_raw, lock_log};
 pub(crate) use packing::{Packer, pack_found_file, pack_unless_cached};
 pub use progress::{Progress, Work};
 pub use replay::Settings;

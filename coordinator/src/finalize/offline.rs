@@ -6,15 +6,15 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use fleetprof_results::layout::{binaries_folder, log_path, raw_folder};
+use fleetprof_results::layout::{CONTROL_TICKET, binaries_folder, log_path, raw_folder};
 use fleetprof_results::manifest::{Manifest, State};
 use fleetprof_results::tables::{FrameRow, is_unnamed};
 use fleetprof_results::{ResultFolder, StagedTable};
+use fleetprof_shared::files::remove_folder;
 use fleetprof_shared::problem::Problem;
 
 use super::frames::Richness;
 use super::replay::{Replay, Settings};
-use crate::server::CONTROL_TICKET;
 
 pub struct Finalized {
     /// The binaries and debug files on this machine that belong to the result.
@@ -142,13 +142,4 @@ pub fn discard_raw(result: &Path) -> Result<()> {
     [raw_folder(result), binaries_folder(result)]
         .iter()
         .try_for_each(|folder| remove_folder(folder))
-}
-
-pub fn remove_folder(folder: &Path) -> Result<()> {
-    match fs::remove_dir_all(folder) {
-        Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
-            Err(error).with_context(|| format!("cannot delete {}", folder.display()))
-        }
-        _ => Ok(()),
-    }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result};
+use fleetprof_results::layout::{CONTROL_TICKET, SNAPSHOTS};
 use fleetprof_results::manifest::Manifest;
 use fleetprof_shared::names::{NodeName, RecordingId};
 use fleetprof_shared::placement::JobTicket;
@@ -18,7 +19,7 @@ use crate::api::Order;
 use crate::finalize::BinaryCache;
 use crate::fleet::Fleet;
 use crate::placement::{Carriers, Children, Interface, JobLauncher, Placement, nearest};
-use crate::server::{Audit, CONTROL_TICKET, Coordinator, Credentials, SNAPSHOTS, Store};
+use crate::server::{Audit, Coordinator, Credentials, Store};
 
 /// How long a `stop` from another terminal gets to hear that the result is ready.
 const LINGER: Duration = Duration::from_secs(3);

@@ -9,12 +9,11 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use fleetprof_results::layout::CONTROL_TICKET;
 use fleetprof_results::manifest::{Manifest, State};
 use fleetprof_shared::files::create_private_folder;
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::ticket::Role;
-
-use crate::server::CONTROL_TICKET;
 
 /// How many ended recordings `list` and `fetch` still know.
 const REMEMBERED: usize = 50;

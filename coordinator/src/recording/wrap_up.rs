@@ -6,13 +6,12 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use fleetprof_results::layout::{logs_folder, raw_folder};
 use fleetprof_results::manifest::{Manifest, State};
-use fleetprof_shared::files::is_out_of_space;
+use fleetprof_shared::files::{is_out_of_space, remove_folder};
 use fleetprof_shared::problem::Problem;
 use fleetprof_shared::threads::blocking;
 use tokio::time::sleep;
 
 use super::Runner;
-use crate::finalize::remove_folder;
 
 const RETRY: Duration = Duration::from_secs(1);
 

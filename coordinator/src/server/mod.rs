@@ -36,10 +36,7 @@ use serde_json::json;
 
 pub use audit::{Actor, Audit};
 pub use credentials::Credentials;
-pub use store::{
-    CONTROL_TICKET, SNAPSHOTS, Store, copy_result, files_of, listed, require_finished,
-    stored_statuses,
-};
+pub use store::{Store, copy_result, files_of, listed, require_finished, stored_statuses};
 
 use crate::api::{Absentee, Order};
 use crate::finalize::BinaryCache;

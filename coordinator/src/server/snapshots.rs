@@ -5,6 +5,7 @@ use std::fs;
 use std::sync::Arc;
 
 use anyhow::Result;
+use fleetprof_shared::files::remove_folder;
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::problem::Problem;
 use fleetprof_shared::threads::blocking;
@@ -13,7 +14,6 @@ use quinn::{RecvStream, SendStream};
 use super::operator::reply;
 use super::{Coordinator, Store};
 use crate::api::new_recording_id;
-use crate::finalize::remove_folder;
 
 pub async fn respond(
     coordinator: Arc<Coordinator>,

@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use fleetprof_results::ResultFolder;
-use fleetprof_results::layout::{BINARIES, create_folder, log_path, raw_folder, subfolders};
+use fleetprof_results::layout::{
+    BINARIES, SNAPSHOTS, create_folder, log_path, raw_folder, subfolders,
+};
 use fleetprof_results::manifest::{MANIFEST, Manifest, State};
 use fleetprof_results::tables::NodeRow;
 use fleetprof_shared::names::{NodeName, RecordingId};
@@ -14,12 +16,6 @@ use fleetprof_shared::problem::{Kind, Problem};
 
 use crate::api::{Listed, NodeStatus, ResultFile};
 use crate::raw_log::LogReader;
-
-/// In the result folder of an embedded coordinator, while it runs.
-pub const CONTROL_TICKET: &str = "control.ticket";
-
-/// In the same folder, while a snapshot is being copied.
-pub const SNAPSHOTS: &str = ".snapshots";
 
 pub enum Store {
     /// An embedded coordinator's only recording, in the user's own folder.

@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use fleetprof_results::layout::log_path;
 use fleetprof_results::manifest::State;
+use fleetprof_shared::files::remove_folder;
 use fleetprof_shared::names::RecordingId;
 use fleetprof_shared::threads::{blocking, lock};
 use fleetprof_shared::time::FleetTime;
@@ -16,7 +17,6 @@ use fleetprof_shared::time::FleetTime;
 use super::retention::{Kept, Retention};
 use super::schedule::Schedule;
 use super::wall_clock;
-use crate::finalize::remove_folder;
 use crate::local::nearby::is_held;
 use crate::server::{Coordinator, Store};
 
