@@ -24,13 +24,9 @@ pub struct Finalized {
 
 pub fn finalize(result: &Path, settings: &Settings) -> Result<Finalized> {
     let log = lock_log(result)?;
+    // Again, since until the lock was ours a recording or another `finalize` could rewrite it.
     let mut manifest = Manifest::read(result)?;
-    let given: Vec<_> =
-        settings.search_dirs.iter().map(|folder| folder.to_string_lossy().into_owned()).collect();
-    manifest.search_dirs.retain(|folder| !given.contains(folder));
-    let mut settings = settings.clone();
-    settings.search_dirs.extend(manifest.search_dirs.iter().map(PathBuf::from));
-    manifest.search_dirs.extend(given);
+    let settings = with_earlier_search_dirs(settings, &mut manifest);
     let earlier = ResultFolder::open(result).and_then(|earlier| richness(&earlier)).ok();
     let (mut replay, length) = Replay::begin(result, u64::MAX, &settings)?;
     let mut warnings = Vec::new();
@@ -49,13 +45,13 @@ pub fn finalize(result: &Path, settings: &Settings) -> Result<Finalized> {
         );
         warnings.push(format!("{damage}, and its last {unread} bytes are left out"));
     }
-    let is_cut = manifest.state != State::Finished || manifest.cut_at.is_some();
+    let is_cut = manifest.state != State::Finished || manifest.cut_at.is_some() || unread > 0;
     if manifest.state != State::Finished {
         warnings.push("the recording was cut short, so its last second or so is missing".into());
     }
     replay.advance_to(length)?;
     let closed = replay.close()?.context("the tables were closed twice")?;
-    if is_cut || unread > 0 {
+    if is_cut {
         replay.end_at_last_sample()?;
     }
     let (summaries, recording) = replay.stage_summaries()?;
@@ -74,7 +70,7 @@ pub fn finalize(result: &Path, settings: &Settings) -> Result<Finalized> {
         start_ns: Some(recording.start_ns),
         end_ns: Some(recording.end_ns),
         finalized: true,
-        cut_at: (is_cut || unread > 0).then_some(length),
+        cut_at: is_cut.then_some(length),
         ..manifest
     };
     // For this moment some tables are old and some new, and no reader may take them for a result.
@@ -89,13 +85,21 @@ pub fn finalize(result: &Path, settings: &Settings) -> Result<Finalized> {
     Ok(Finalized { files, warnings })
 }
 
+/// The manifest remembers those given now, for the next time.
+fn with_earlier_search_dirs(settings: &Settings, manifest: &mut Manifest) -> Settings {
+    let given: Vec<_> =
+        settings.search_dirs.iter().map(|folder| folder.to_string_lossy().into_owned()).collect();
+    manifest.search_dirs.retain(|folder| !given.contains(folder));
+    let mut settings = settings.clone();
+    settings.search_dirs.extend(manifest.search_dirs.iter().map(PathBuf::from));
+    manifest.search_dirs.extend(given);
+    settings
+}
+
 /// A running recording holds this lock too.
 pub fn lock_log(result: &Path) -> Result<File> {
-    let (manifest, shown) = (
-        Manifest::read(result).map_err(|error| Problem::usage(format!("{error:#}")))?,
-        result.display(),
-    );
-    let id = &manifest.recording;
+    let manifest = Manifest::read(result).map_err(|error| Problem::usage(format!("{error:#}")))?;
+    let (shown, id) = (result.display(), &manifest.recording);
     // NFS gives an exclusive lock only on a file that is open for writing.
     let opened = File::options().read(true).write(true).open(log_path(result));
     let Ok(log) = opened.or_else(|_| File::open(log_path(result))) else {
