@@ -6,6 +6,7 @@ use anyhow::Result;
 use fleetprof_shared::config::ConfigFile;
 use fleetprof_shared::names::{NodeName, parse_label};
 use fleetprof_shared::problem::Problem;
+use fleetprof_shared::ticket::path_in_environment;
 use fleetprof_shared::units::{cpu_share, disk_size};
 
 use crate::daemon::{self, Embedding, Options};
@@ -69,9 +70,8 @@ impl AgentArgs {
     /// The whole file is checked, even where a flag overrides it.
     fn into_options(self) -> Result<Options, Problem> {
         let file = ConfigFile::read(self.config.as_deref(), KEYS)?;
-        // It comes last, because in an operator's shell it names the other ticket.
-        let variable = std::env::var_os("FLEETPROF_TICKET").filter(|path| !path.is_empty());
-        let ticket = self.ticket.or(file.path("ticket")?).or(variable.map(Into::into));
+        // The variable comes last, because in an operator's shell it names the other ticket.
+        let ticket = self.ticket.or(file.path("ticket")?).or_else(path_in_environment);
         Ok(Options {
             name: self.name.or(file.value("name", str::parse)?),
             state: self.state.or(file.path("state")?),

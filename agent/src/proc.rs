@@ -3,16 +3,25 @@
 use std::fs;
 use std::time::Duration;
 
-use fleetprof_shared::batch::Pid;
+use fleetprof_shared::batch::{Pid, Tid};
 use fleetprof_shared::clock::node_now;
 use fleetprof_shared::time::NodeTime;
 use procfs::FromRead;
-use procfs::process::{Process, Stat, Status};
+use procfs::process::{Process, Stat, Status, all_processes};
 use rustix::time::{ClockId, clock_gettime};
 
 /// `None` once it has exited.
 pub fn living(pid: Pid) -> Option<Stat> {
     Process::new(pid.0).ok()?.stat().ok().filter(is_alive)
+}
+
+/// Zombies too.
+pub fn all() -> impl Iterator<Item = Stat> {
+    all_processes().into_iter().flatten().filter_map(|process| process.ok()?.stat().ok())
+}
+
+pub fn threads_of(pid: Pid) -> impl Iterator<Item = Tid> {
+    numbers_in(&format!("/proc/{}/task", pid.0)).map(Tid)
 }
 
 /// A zombie with other threads has lost only its first.

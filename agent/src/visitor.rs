@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use fleetprof_shared::messages::PROTOCOL;
-use fleetprof_shared::names::{NodeName, host_name};
+use fleetprof_shared::names::{NodeName, own_node_name};
 use fleetprof_shared::net::Identity;
 use fleetprof_shared::placement::{COMPLAINT, POSTED_FLAG, PROTOCOL_FLAG, Posting};
 use fleetprof_shared::problem::OWN_FAILURE;
@@ -30,10 +30,6 @@ pub fn run_if_started_by_fleetprof() -> Option<ExitCode> {
     Some(ExitCode::SUCCESS)
 }
 
-pub fn own_name() -> NodeName {
-    host_name().parse().or("localhost".parse()).expect("the second is a name")
-}
-
 pub fn link(ticket: Ticket, node: NodeName, tenure: Tenure, scratch: &Scratch) -> Result<Link> {
     Link::new(ticket, Identity::generate()?, scratch.path(), Settings::new(node, tenure))
 }
@@ -43,7 +39,7 @@ fn run_posted() -> ExitCode {
     if in_slurm.is_some() {
         ignore_job_warnings();
     }
-    let mut name = in_slurm.unwrap_or_else(own_name);
+    let mut name = in_slurm.unwrap_or_else(own_node_name);
     let mut serve = || {
         let line = io::stdin().lock().lines().next().context("stdin was closed")??;
         let posting: Posting = serde_json::from_str(&line).ok().context("stdin has no ticket")?;

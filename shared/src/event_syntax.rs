@@ -152,6 +152,11 @@ pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Vec<
     close.into_iter().take(3).filter(|(it, _)| *it >= enough).map(|(_, known)| known).collect()
 }
 
+pub fn suggestion<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> Option<String> {
+    let close = nearest(name, known);
+    (!close.is_empty()).then(|| format!("did you mean {}?", close.join(" or ")))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -72,6 +72,11 @@ pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
+/// For an agent that nobody can be asked to name.
+pub fn own_node_name() -> NodeName {
+    host_name().parse().or("localhost".parse()).expect("the second is a name")
+}
+
 /// `USER@HOST`. Under `sudo` it is the user who ran that.
 pub fn user_at_host() -> String {
     let named = ["SUDO_USER", "USER", "LOGNAME"].iter().find_map(|it| std::env::var(it).ok());

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use ring::hmac;
@@ -140,6 +140,10 @@ impl Ticket {
             ticket => Ok(ticket),
         }
     }
+}
+
+pub fn path_in_environment() -> Option<PathBuf> {
+    std::env::var_os("FLEETPROF_TICKET").filter(|path| !path.is_empty()).map(Into::into)
 }
 
 fn refusal(cause: String, role: Role) -> Problem {

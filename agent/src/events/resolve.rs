@@ -1,7 +1,7 @@
 //! What one written event is on this machine.
 
 use fleetprof_shared::collection::VendorEvent;
-use fleetprof_shared::event_syntax::{EventSpec, nearest, number, unknown_modifiers};
+use fleetprof_shared::event_syntax::{EventSpec, number, suggestion, unknown_modifiers};
 use fleetprof_shared::problem::Problem;
 
 use super::generic::{self, Generic};
@@ -235,11 +235,6 @@ fn no_such_term(owner: &str, term: &str) -> Problem {
 fn raw_number(word: &str) -> Option<u64> {
     let digits = word.strip_prefix('r')?;
     u64::from_str_radix(digits.strip_prefix("0x").unwrap_or(digits), 16).ok()
-}
-
-fn suggestion<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> Option<String> {
-    let close = nearest(name, known);
-    (!close.is_empty()).then(|| format!("did you mean {}?", close.join(" or ")))
 }
 
 #[cfg(test)]

@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::Result;
+use fleetprof_shared::names::own_node_name;
 use fleetprof_shared::placement::JobTicket;
 use fleetprof_shared::plan::OsText;
 
@@ -89,7 +90,7 @@ fn take_door(job: &JobTicket) -> Result<Option<Door>> {
 
 fn serve(job: JobTicket, door: &Arc<Door>) -> Result<()> {
     let scratch = Scratch::create()?;
-    let link = visitor::link(job.ticket, visitor::own_name(), Tenure::Job(door.clone()), &scratch)?;
+    let link = visitor::link(job.ticket, own_node_name(), Tenure::Job(door.clone()), &scratch)?;
     let sessions = link.sessions.clone();
     block_on(link.visit(true, async {
         sessions.outcome.wait().await;

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use fleetprof_shared::batch::Pid;
 use fleetprof_shared::time::NodeTime;
-use procfs::process::{Stat, all_processes};
+use procfs::process::Stat;
 use rustc_hash::FxHashMap;
 use rustix::process::{Signal, kill_process};
 
-use crate::proc::{is_alive, living, start_time};
+use crate::proc::{self, is_alive, living, start_time};
 
 /// The time between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(2);
@@ -55,9 +55,7 @@ impl Family {
         if self.0.is_empty() {
             return false;
         }
-        let all =
-            all_processes().into_iter().flatten().filter_map(|process| process.ok()?.stat().ok());
-        let alive: Vec<Stat> = all.filter(is_alive).collect();
+        let alive: Vec<Stat> = proc::all().filter(is_alive).collect();
         let known = alive.iter().filter(|stat| self.0.get(&stat.pid) == Some(&stat.starttime));
         self.0 = known.map(|stat| (stat.pid, stat.starttime)).collect();
         loop {

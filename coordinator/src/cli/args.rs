@@ -117,9 +117,7 @@ pub struct TicketArg {
 impl TicketArg {
     /// The variable is not left to clap, because the flag overrides things that it does not.
     pub fn or_from_environment(&self) -> Option<PathBuf> {
-        self.ticket.clone().or_else(|| {
-            std::env::var_os("FLEETPROF_TICKET").filter(|path| !path.is_empty()).map(Into::into)
-        })
+        self.ticket.clone().or_else(fleetprof_shared::ticket::path_in_environment)
     }
 }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
-use fleetprof_shared::names::{NodeName, host_name};
+use fleetprof_shared::names::{NodeName, own_node_name};
 use fleetprof_shared::ticket::{Role, Ticket};
 use tokio::time::{Duration, Instant, sleep};
 
@@ -27,11 +27,7 @@ impl Children {
         ticket.write(&ticket_path)?;
         let names: Vec<String> = match local_nodes {
             Some(count) => (0..count).map(|index| format!("local-{index}")).collect(),
-            None => vec![
-                Some(host_name())
-                    .filter(|name| name.parse::<NodeName>().is_ok())
-                    .unwrap_or("localhost".into()),
-            ],
+            None => vec![own_node_name().to_string()],
         };
         let mut this = Self::default();
         for name in &names {

@@ -20,7 +20,7 @@ unsafe extern "C" {
 #[derive(Clone, Copy)]
 pub struct Syscall(c_long, c_long);
 
-pub const CLOSE: Syscall = Syscall(3, 57);
+const CLOSE: Syscall = Syscall(3, 57);
 pub const FCNTL: Syscall = Syscall(72, 25);
 pub const FTRUNCATE: Syscall = Syscall(77, 46);
 pub const FUTEX: Syscall = Syscall(202, 98);
@@ -33,7 +33,7 @@ pub const MEMFD_CREATE: Syscall = Syscall(319, 279);
 pub const MMAP: Syscall = Syscall(9, 222);
 pub const MPROTECT: Syscall = Syscall(10, 226);
 pub const MUNLOCK: Syscall = Syscall(150, 229);
-pub const OPENAT: Syscall = Syscall(257, 56);
+const OPENAT: Syscall = Syscall(257, 56);
 pub const PRLIMIT: Syscall = Syscall(302, 261);
 pub const READ: Syscall = Syscall(0, 63);
 pub const READLINKAT: Syscall = Syscall(267, 78);

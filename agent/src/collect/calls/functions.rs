@@ -11,7 +11,7 @@ use fleetprof_shared::batch::FileOffset;
 use fleetprof_shared::collection::{Collection, split_call_pattern};
 use fleetprof_shared::elf::demangle;
 use fleetprof_shared::elf::symbols::Symbols;
-use fleetprof_shared::event_syntax::nearest;
+use fleetprof_shared::event_syntax::suggestion;
 use fleetprof_shared::problem::Problem;
 use glob::Pattern;
 
@@ -165,13 +165,9 @@ impl Matches {
     }
 
     fn explain_nothing(&self, asked: &str) -> Problem {
-        let close =
-            nearest(split_call_pattern(asked).1, self.other_names.iter().map(String::as_str));
-        let hint = if close.is_empty() {
-            String::new()
-        } else {
-            format!("did you mean {}? ", close.join(" or "))
-        };
+        let known = self.other_names.iter().map(String::as_str);
+        let hint =
+            suggestion(split_call_pattern(asked).1, known).map_or(String::new(), |it| it + " ");
         Problem::usage(self.explain_indirect().unwrap_or_else(|| match some_of(self.searched.clone()) {
             Some(modules) => format!(
                 "no function matches in {modules}; {hint}It must be neither inlined nor stripped, and one \

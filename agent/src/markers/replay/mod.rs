@@ -279,12 +279,12 @@ impl Programs {
         self.tally.has_met_impossible_frame.then(|| IMPOSSIBLE_FRAME.into())
     }
 
-    /// Without the tags, which are kept with the samples.
     /// For when the rows so far are on their way out of a `--keep-last` ring.
     pub fn allow_more_rows(&mut self) {
         self.tally.rows.clear();
     }
 
+    /// Without the tags, which are kept with the samples.
     pub fn take_batch(&mut self) -> Markers {
         self.all.retain(|_, program| program.exited_at.is_none_or(|at| self.now < at + LINGER));
         self.tally.take(self.now)

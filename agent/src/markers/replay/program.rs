@@ -88,9 +88,8 @@ impl Program {
         }
         if !self.own_tids.contains_key(&own_tid) {
             let known = rustc_hash::FxHashSet::from_iter(self.own_tids.values().copied());
-            let all = proc::numbers_in(&format!("/proc/{}/task", pid.0)).map(Tid);
             self.own_tids.extend(
-                all.filter(|tid| !known.contains(tid)).filter_map(|tid| {
+                proc::threads_of(pid).filter(|tid| !known.contains(tid)).filter_map(|tid| {
                     Some((proc::innermost(&proc::status(Pid(tid.0))?.nspid)?, tid))
                 }),
             );

@@ -5,16 +5,15 @@ use std::io;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use fleetprof_shared::batch::{Pid, Tid};
+use fleetprof_shared::batch::Pid;
 use fleetprof_shared::problem::Problem;
 use fleetprof_shared::threads::lock;
-use procfs::process::all_processes;
 use rustc_hash::FxHashSet;
 
 use super::Findings;
 use crate::machine::lacks_descriptors;
 use crate::perf::{Sources, Subject, is_denial};
-use crate::proc::{living, numbers_in};
+use crate::proc::{self, living};
 use crate::target::rank_of;
 
 /// A thread born during a pass inherits events only if its parent had them by then, so the next
@@ -44,8 +43,7 @@ pub fn attach(
             roots.iter().copied().filter(|root| pass == 0 || attached.contains(root)).collect();
         let processes =
             if follow_children && pass > 0 { with_descendants(&allowed) } else { allowed };
-        let threads_of =
-            |pid: Pid| numbers_in(&format!("/proc/{}/task", pid.0)).map(move |tid| (pid, Tid(tid)));
+        let threads_of = |pid: Pid| proc::threads_of(pid).map(move |tid| (pid, tid));
         let mut threads: Vec<_> = processes.into_iter().flat_map(threads_of).collect();
         threads.retain(|(pid, tid)| !denied.contains(pid) && tried.insert(*tid));
         if threads.is_empty() && pass > 0 {
@@ -101,10 +99,9 @@ fn has_exited(error: &io::Error) -> bool {
 }
 
 pub fn with_descendants(roots: &[Pid]) -> Vec<Pid> {
-    let all = all_processes().into_iter().flatten().filter_map(|found| found.ok()?.stat().ok());
     let me = std::process::id() as i32;
     let mut others: Vec<_> =
-        all.filter(|stat| stat.pid != me && !roots.contains(&Pid(stat.pid))).collect();
+        proc::all().filter(|stat| stat.pid != me && !roots.contains(&Pid(stat.pid))).collect();
     let (mut family, mut next) = (roots.to_vec(), 0);
     while let Some(&parent) = family.get(next) {
         let children = others.extract_if(.., |stat| stat.ppid == parent.0);
