@@ -4,12 +4,12 @@
 //! user. So modes and access lists are read here.
 
 use std::fs::{self, File};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::LazyLock;
 
 use fleetprof_shared::batch::Pid;
+use fleetprof_shared::files::path_of_descriptor;
 use rustix::fs::{Mode, OFlags};
 use rustix::thread::{CapabilitySet, capabilities};
 
@@ -115,7 +115,7 @@ impl Rights {
 /// Each entry's tag, permissions and ID. `None` if there is a list that cannot be read.
 fn access_list(handle: &File) -> Option<Vec<(u32, u32, u32)>> {
     use rustix::io::Errno;
-    let (path, mut list) = (format!("/proc/self/fd/{}", handle.as_raw_fd()), [0; 8192]);
+    let (path, mut list) = (path_of_descriptor(handle), [0; 8192]);
     let length = match rustix::fs::getxattr(path, "system.posix_acl_access", &mut list) {
         Ok(length) => length,
         Err(Errno::NODATA | Errno::NOTSUP) => return Some(Vec::new()),

@@ -2,10 +2,11 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use fleetprof_shared::files::path_of_descriptor;
 use fleetprof_shared::problem::Problem;
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 
@@ -38,7 +39,7 @@ impl Tracefs {
                 false => "tracefs cannot be read; run as root, or have /sys/kernel/tracing mounted with a gid= of yours",
             })
         })?;
-        let folder = format!("/proc/self/fd/{}", mount.as_raw_fd()).into();
+        let folder = path_of_descriptor(&mount);
         Ok(Self { folder, _mount: Some(Arc::new(mount)) })
     }
 

@@ -3,10 +3,10 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use fleetprof_shared::batch::{FileOffset, Pid};
+use fleetprof_shared::files::path_of_descriptor;
 
 use super::{Encoding, Tracefs};
 
@@ -33,7 +33,7 @@ impl Uprobes {
     pub fn define(&mut self, file: &File, offset: FileOffset) -> io::Result<Encoding> {
         let (group, name) = (&self.group, format!("f{}", self.defined));
         // By descriptor, since the real path may have spaces, or lead elsewhere by now.
-        let place = format!("/proc/self/fd/{}:{:#x}", file.as_raw_fd(), offset.0);
+        let place = format!("{}:{:#x}", path_of_descriptor(file).display(), offset.0);
         self.tracefs.append(DEFINITIONS, &format!("p:{group}/{name} {place}"))?;
         self.defined += 1;
         let id = self.tracefs.id_of(&format!("{group}:{name}"));

@@ -2,13 +2,13 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::Write;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use fleetprof_results::manifest::MANIFEST;
 use fleetprof_results::tables;
+use fleetprof_shared::files::path_of_descriptor;
 use fleetprof_shared::problem::Problem;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat};
 
@@ -63,7 +63,7 @@ impl Destination {
             Ok(nameless) if Path::new("/proc/self/fd").exists() => {
                 let file = File::from(nameless);
                 fill(&file)?;
-                let own = format!("/proc/self/fd/{}", file.as_raw_fd());
+                let own = path_of_descriptor(&file);
                 let link = |to: &Path| Ok(linkat(CWD, &own, CWD, to, AtFlags::SYMLINK_FOLLOW)?);
                 builder.make_in(&folder, link).with_context(cannot)?.into_temp_path()
             }

@@ -3,13 +3,13 @@
 #![expect(unsafe_code)]
 
 use std::fs::{File, TryLockError};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use fleetprof_markers::{Arena, LONGEST_NAME, MAGIC, Name};
+use fleetprof_shared::files::path_of_descriptor;
 use rustix::fs::{SealFlags, fcntl_get_seals, fstatfs};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 
@@ -90,8 +90,7 @@ impl Source {
         let is_in_memory = fstatfs(&handle).ok()?.f_type as u64 == libc::TMPFS_MAGIC as u64;
         let is_it = |it: std::fs::Metadata| it.is_file() && it.ino() == inode && it.nlink() == 0;
         (is_in_memory && handle.metadata().is_ok_and(is_it)).then_some(())?;
-        let own_link = format!("/proc/self/fd/{}", handle.as_raw_fd());
-        File::options().read(true).write(true).open(own_link).ok()
+        File::options().read(true).write(true).open(path_of_descriptor(&handle)).ok()
     }
 
     fn address(&self) -> *mut Arena {
