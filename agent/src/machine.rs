@@ -82,6 +82,16 @@ pub fn lacks_descriptors(more: usize) -> Option<(usize, u64)> {
     (limit < needed as u64).then_some((needed, limit))
 }
 
+/// glibc otherwise keeps what a recording has freed, for as long as the agent runs.
+#[allow(unsafe_code)]
+pub fn give_back_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointer, and may be called from any thread.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// The CPU time of the calling thread.
 pub fn thread_cpu_ns() -> u64 {
     let spent = rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);

@@ -10,6 +10,12 @@ use procfs::FromRead;
 use procfs::process::{Process, Stat, Status, all_processes};
 use rustix::time::{ClockId, clock_gettime};
 
+/// A start time from `/proc` comes out a little differently each time.
+pub const START_TIME_SLACK: Duration = Duration::from_millis(20);
+
+/// An event on a CPU goes on sampling a process after the record of its exit, as it is torn down.
+pub const LINGER: Duration = Duration::from_secs(2);
+
 /// `None` once it has exited.
 pub fn living(pid: Pid) -> Option<Stat> {
     Process::new(pid.0).ok()?.stat().ok().filter(is_alive)

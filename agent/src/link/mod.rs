@@ -26,6 +26,9 @@ const HAND_OVER: Duration = Duration::from_secs(3);
 
 const TIDY_EVERY: Duration = Duration::from_secs(2);
 
+/// Of CPU time. Any recording takes more, however short it is.
+const WORK_BETWEEN_TRIMS: Duration = Duration::from_millis(10);
+
 /// Runs an agent's networking, which has one thread.
 pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -169,9 +172,15 @@ async fn wind_up(sessions: &Sessions, patience: Duration) {
 
 /// Commands go on writing whether or not there is a coordinator to take their output.
 async fn keep_tidy(sessions: Arc<Sessions>) {
+    let mut used = machine::process_cpu();
     loop {
         sleep(TIDY_EVERY).await;
-        for session in sessions.all() {
+        let all = sessions.all();
+        if all.is_empty() && machine::process_cpu() > used + WORK_BETWEEN_TRIMS {
+            machine::give_back_memory();
+            used = machine::process_cpu();
+        }
+        for session in all {
             let _ = tokio::task::spawn_blocking(move || session.spool.tidy()).await;
         }
     }

@@ -286,11 +286,13 @@ fn parse_sample(
 }
 
 fn parse_chains(fields: &mut Fields<'_>, sample: &mut StackSample) -> Option<()> {
-    let mut context = 0;
-    for _ in 0..fields.u64()? {
-        match (fields.u64()?, context) {
-            // After the user marker anything may follow, since the chain is the program's data.
-            (address, CONTEXT_USER) => sample.user_chain.push(address),
+    let length = usize::try_from(fields.u64()?).ok()?.checked_mul(8)?;
+    let (words, _) = fields.0.split_off(..length)?.as_chunks();
+    let (mut addresses, mut context) = (words.iter().map(|word| u64::from_ne_bytes(*word)), 0);
+    while let Some(address) = addresses.next() {
+        match (address, context) {
+            // After this anything may follow, since the chain is the program's data.
+            (CONTEXT_USER, _) => sample.user_chain.extend(&mut addresses),
             (marker @ CONTEXT_LOWEST.., _) => context = marker,
             (address, CONTEXT_KERNEL) => sample.kernel_chain.push(address),
             _ => {}

@@ -2,7 +2,6 @@
 
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use fleetprof_shared::batch::{Pid, Tid};
@@ -30,12 +29,10 @@ use crate::collect::{Binaries, Measures, Reach};
 use crate::machine::{online_cpus, present_cpus, process_cpu};
 use crate::markers::{Invitation, Taps};
 use crate::perf::{Rings, Sources, Subject, explain};
+use crate::proc::START_TIME_SLACK;
 use crate::spool::{Begun, Spool};
 use crate::stacks::{Children, Origin, Scope};
 use crate::target::{Finder, Findings, HeldCommand, finder};
-
-/// A start time from `/proc` comes out a little differently each time.
-const START_TIME_SLACK: Duration = Duration::from_millis(20);
 
 enum Prepared {
     /// One for each run.

@@ -163,7 +163,8 @@ impl Drain {
                 0 => ROUND,
                 _ => gearbox::PERIOD,
             };
-            let limits = [next_edge, self.instruments.taps.as_ref().and_then(Taps::rest)];
+            let for_taps = self.instruments.taps.as_ref().and_then(Taps::rest);
+            let limits = [next_edge, for_taps, self.rounds.due_in()];
             let wake_at = now
                 + limits.into_iter().flatten().fold(directive.valid_for.min(round), Duration::min);
             let patience =
@@ -269,7 +270,7 @@ impl Drain {
             self.rings.final_losses(&lock(&self.sources).totals(|_| true), &mut round.account);
         }
         round.account.agent_cpu_ns = self.cpu.since_last_ns();
-        if !self.rounds.send(round) {
+        if !self.rounds.send(round, is_last) {
             self.session.halt("its agent's pipeline failed");
         }
     }

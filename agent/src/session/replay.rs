@@ -48,7 +48,7 @@ pub fn replay_rings(
     let (tape, scope) = record(pid, sampling, recorded, &session)?;
     between();
 
-    let (start, (rounds_in, rounds_out)) = (Instant::now(), queue()?);
+    let (start, (mut rounds_in, rounds_out)) = (Instant::now(), queue()?);
     let (for_pipeline, budget) = (session.clone(), DataBudget::new(Limits::default(), 0));
     let pipeline = std::thread::spawn(move || {
         Pipeline::new(for_pipeline, 0, budget, scope, None).run(rounds_out)
@@ -63,7 +63,7 @@ pub fn replay_rings(
         let anew = |record| Record { time: node_now(), ..record };
         round.records.extend(records.by_ref().take(ROUND_SAMPLES).map(anew));
         (round.account.until, round.one_in) = (node_now(), 1);
-        rounds_in.send(round);
+        rounds_in.send(round, true);
     }
     drop(rounds_in);
     anyhow::ensure!(pipeline.join().is_ok(), "the pipeline failed");

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use fleetprof_shared::batch::{Account, Pid, Reading};
@@ -9,11 +10,15 @@ use fleetprof_shared::time::{NodeTime, Span};
 
 use crate::machine::CpuMeter;
 use crate::markers::News;
-use crate::perf::Record;
+use crate::perf::{Change, Record};
 use crate::stacks::{Catch, Scout};
 
 /// Samples are dropped, and counted, while this much waits for the pipeline.
 pub const QUEUE_BYTES: usize = 128 << 20;
+
+/// Small rings are emptied hundreds of times a second, and the pipeline need not wake for each.
+const GATHER_FOR: Duration = Duration::from_millis(100);
+const GATHER_BYTES: usize = 1 << 20;
 
 /// One pass over all the rings.
 #[derive(Default)]
@@ -36,7 +41,30 @@ pub struct Round {
     pub one_in: u32,
 }
 
+impl Round {
+    fn absorb(&mut self, next: Self) {
+        self.records.extend(next.records);
+        self.found.extend(next.found);
+        self.throttled.extend(next.throttled);
+        self.readings.extend(next.readings);
+        self.catches.extend(next.catches);
+        self.news.extend(next.news);
+        self.standby.extend(next.standby);
+        self.gap_end = next.gap_end.or(self.gap_end);
+        self.account.absorb(next.account);
+        self.bytes += next.bytes;
+        self.one_in = next.one_in;
+    }
+
+    fn can_wait(&self) -> bool {
+        let is_sample = |record: &Record| matches!(record.change, Change::Sampled(_));
+        self.found.is_empty() && self.news.is_empty() && self.records.iter().all(is_sample)
+    }
+}
+
 pub struct RoundSender {
+    gathered: Option<Round>,
+    sent_at: Instant,
     to_scout: mpsc::Sender<Round>,
     to_pipeline: mpsc::Sender<Round>,
     /// How many rounds the scout has yet to pass on.
@@ -61,7 +89,17 @@ pub fn queue() -> io::Result<(RoundSender, RoundReceiver)> {
         })
     })?;
     let receiver = RoundReceiver(receiver, queued_bytes.clone());
-    Ok((RoundSender { to_scout, to_pipeline, with_scout, queued_bytes }, receiver))
+    Ok((
+        RoundSender {
+            gathered: None,
+            sent_at: Instant::now(),
+            to_scout,
+            to_pipeline,
+            with_scout,
+            queued_bytes,
+        },
+        receiver,
+    ))
 }
 
 impl RoundSender {
@@ -69,9 +107,27 @@ impl RoundSender {
         QUEUE_BYTES.saturating_sub(self.queued_bytes.load(Ordering::Relaxed))
     }
 
+    /// When to send the next round, so that those held back for it are not late.
+    pub fn due_in(&self) -> Option<Duration> {
+        self.gathered.as_ref().map(|_| GATHER_FOR.saturating_sub(self.sent_at.elapsed()))
+    }
+
     /// Returns whether the pipeline is still there.
-    pub fn send(&self, round: Round) -> bool {
-        self.queued_bytes.fetch_add(round.bytes, Ordering::Relaxed);
+    pub fn send(&mut self, next: Round, is_urgent: bool) -> bool {
+        self.queued_bytes.fetch_add(next.bytes, Ordering::Relaxed);
+        let can_wait = !is_urgent && next.can_wait() && self.sent_at.elapsed() < GATHER_FOR;
+        let round = match self.gathered.take() {
+            Some(mut earlier) => {
+                earlier.absorb(next);
+                earlier
+            }
+            None => next,
+        };
+        if can_wait && round.bytes < GATHER_BYTES {
+            self.gathered = Some(round);
+            return true;
+        }
+        self.sent_at = Instant::now();
         // Most rounds have nothing to wake the scout for, but none may overtake one that has.
         let is_scout_idle = self.with_scout.load(Ordering::Acquire) == 0;
         if is_scout_idle && !round.records.iter().any(Record::is_sideband) {
@@ -89,19 +145,7 @@ impl Iterator for RoundReceiver {
     /// every record so far.
     fn next(&mut self) -> Option<Round> {
         let mut all = self.0.recv().ok()?;
-        for next in self.0.try_iter() {
-            all.records.extend(next.records);
-            all.found.extend(next.found);
-            all.throttled.extend(next.throttled);
-            all.readings.extend(next.readings);
-            all.catches.extend(next.catches);
-            all.news.extend(next.news);
-            all.standby.extend(next.standby);
-            all.gap_end = next.gap_end.or(all.gap_end);
-            all.account.absorb(next.account);
-            all.bytes += next.bytes;
-            all.one_in = next.one_in;
-        }
+        self.0.try_iter().for_each(|next| all.absorb(next));
         self.1.fetch_sub(all.bytes, Ordering::Relaxed);
         Some(all)
     }

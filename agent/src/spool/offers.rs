@@ -4,7 +4,7 @@
 use std::fs::File;
 use std::sync::Arc;
 
-use fleetprof_shared::batch::{BatchKey, Content, Module, names_in};
+use fleetprof_shared::batch::{BatchKey, Content, Module, files_of, names_in};
 use fleetprof_shared::digest::{Digest, Hasher};
 use fleetprof_shared::threads::lock;
 use rustc_hash::FxHashMap;
@@ -34,16 +34,13 @@ impl Offers {
     }
 
     fn add(&mut self, batch: BatchKey, modules: &[Module], open: &FxHashMap<Digest, Arc<File>>) {
-        for module in modules {
-            let Module::Binary(binary) = module else { continue };
-            for (path, content) in binary.files() {
-                let has_room = self.0.len() < MOST_OPEN;
-                let new = || Offer { file: None, path: path.to_owned(), content, batch };
-                let offer = self.0.entry(content.digest).or_insert_with(new);
-                offer.batch = offer.batch.max(batch);
-                if has_room && let Some(file) = open.get(&content.digest) {
-                    offer.file = Some(file.clone());
-                }
+        for (path, content) in files_of(modules) {
+            let has_room = self.0.len() < MOST_OPEN;
+            let new = || Offer { file: None, path: path.to_owned(), content, batch };
+            let offer = self.0.entry(content.digest).or_insert_with(new);
+            offer.batch = offer.batch.max(batch);
+            if has_room && let Some(file) = open.get(&content.digest) {
+                offer.file = Some(file.clone());
             }
         }
     }

@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::rc::Rc;
-use std::time::Duration;
 
 use fleetprof_shared::batch::{Pid, Tid};
 use fleetprof_shared::messages::ProcessInfo;
@@ -17,9 +16,7 @@ use super::snapshot::Snapshot;
 use super::upcoming::Upcoming;
 use crate::markers::is_library;
 use crate::perf::{Mapping, Record};
-
-/// An event on a CPU goes on sampling a process after the record of its exit, as it is torn down.
-const LINGER: Duration = Duration::from_secs(2);
+use crate::proc::{LINGER, START_TIME_SLACK};
 
 /// How many ancestors' views of the file system are tried for a process that has gone.
 pub const ANCESTORS: usize = 3;
@@ -200,8 +197,7 @@ impl Processes {
     /// Those of the target that are not known to have exited, each with a time at which it had its pid.
     pub fn alive(&self) -> impl Iterator<Item = (Pid, NodeTime)> {
         let alive = self.all.values().filter(|it| !it.threads.is_empty() && !it.is_stranger);
-        // A start time from `/proc` comes out a little differently each time.
-        alive.map(|process| (process.pid, process.began + Duration::from_millis(20)))
+        alive.map(|process| (process.pid, process.began + START_TIME_SLACK))
     }
 
     pub fn list(&self) -> Vec<ProcessInfo> {

@@ -69,7 +69,7 @@ pub fn csv(columns: &[&str], rows: impl IntoIterator<Item = impl Serialize>) -> 
 
 /// Three or four digits in the unit that suits: `68µs`, `1.50s`, `2h05m00s`.
 pub fn duration(ns: i64) -> String {
-    let (sign, ns) = (if ns < 0 { "-" } else { "" }, ns.unsigned_abs());
+    let (sign, ns) = (if ns < -500 { "-" } else { "" }, ns.unsigned_abs());
     let seconds = (ns + 500_000_000) / 1_000_000_000;
     match ns {
         0 => "0s".to_owned(),

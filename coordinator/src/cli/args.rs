@@ -256,7 +256,7 @@ pub struct DoctorArgs {
     #[command(flatten)]
     pub events: EventArgs,
     /// Also write versions, settings and logs to this new file, with no secrets
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", help_heading = "Options")]
     pub bug_report: Option<PathBuf>,
 }
 

@@ -76,7 +76,7 @@ fn cover(
 ) -> Option<Duration> {
     let mut error = None;
     for span in enabled {
-        let on_fleet = Span::new(clock.to_fleet(span.start), clock.to_fleet(span.end));
+        let on_fleet = clock.span_to_fleet(*span);
         for window in clip(planned, on_fleet) {
             push_merged(covered, window);
             // The margins are cut away, so their error is no part of the bound.

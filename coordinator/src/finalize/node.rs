@@ -207,7 +207,7 @@ impl NodeTrack {
         planned: &[Span<FleetTime>],
     ) {
         for (span, cpu_ns) in readings {
-            let span = Span::new(clock.to_fleet(span.start), clock.to_fleet(span.end));
+            let span = clock.span_to_fleet(*span);
             let inside = total_ns(&Vec::from_iter(clip(planned, span))) as f64
                 / total_ns(&[span]).max(1) as f64;
             let total = self.tally.row.counted_cpu_ns.get_or_insert(0);

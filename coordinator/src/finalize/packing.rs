@@ -3,14 +3,14 @@
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use fleetprof_results::layout::{binaries_folder, create_file, create_folder};
-use fleetprof_shared::batch::{Content, Module, names_in};
+use fleetprof_shared::batch::{Content, files_of, names_in};
 use fleetprof_shared::digest::{Digest, Hasher};
+use fleetprof_shared::files::path_of_descriptor;
 
 use super::names::Shelves;
 use crate::raw_log::{LogReader, NodeRecord, Record};
@@ -33,12 +33,9 @@ impl Packer {
         };
         while let Some(record) = log.next_before(u64::MAX)? {
             let Record::Node(_, NodeRecord::Batch { bytes, .. }) = record else { continue };
-            for module in names_in(&bytes).unwrap_or_default().0 {
-                if let Module::Binary(binary) = module {
-                    let new = binary.files().filter(|(_, content)| self.seen.insert(*content));
-                    self.unpacked.extend(new.map(|(path, content)| (path.to_owned(), content)));
-                }
-            }
+            let (modules, _) = names_in(&bytes).unwrap_or_default();
+            let new = files_of(&modules).filter(|(_, content)| self.seen.insert(*content));
+            self.unpacked.extend(new.map(|(path, content)| (path.to_owned(), content)));
         }
         let (shelves, mut missing) = (Shelves::new(result, caches, Vec::new()), Vec::new());
         for (shown, content) in &self.unpacked {
@@ -69,11 +66,7 @@ pub fn pack_unless_cached(
 ) -> Result<()> {
     let is_missing = Shelves::new(result, caches, Vec::new()).path_of(content).is_none();
     let Some(file) = is_missing.then(open).flatten() else { return Ok(()) };
-    keep(
-        format!("/proc/self/fd/{}", file.as_raw_fd()).as_ref(),
-        result,
-        &content.digest.to_string(),
-    )
+    keep(&path_of_descriptor(&*file), result, &content.digest.to_string())
 }
 
 fn keep(path: &Path, result: &Path, name: &str) -> Result<()> {

@@ -12,7 +12,7 @@ use fleetprof_results::tables::{
 use fleetprof_shared::batch::{Batch, Count, Occupancy, Reading};
 use fleetprof_shared::clock::ClockMap;
 use fleetprof_shared::collection::{EventInfo, Method};
-use fleetprof_shared::time::{FleetTime, NodeTime, Span, clip, push_merged};
+use fleetprof_shared::time::{FleetTime, Span, clip, push_merged};
 
 use super::coverage::total_ns;
 
@@ -63,15 +63,14 @@ impl Readings {
         planned: &[Span<FleetTime>],
         streams: &mut Streams,
     ) -> Result<()> {
-        let on_fleet =
-            |span: Span<NodeTime>| Span::new(clock.to_fleet(span.start), clock.to_fleet(span.end));
         for reading in &batch.readings {
-            if let Some(row) = self.add_reading(reading, on_fleet(reading.span), planned) {
+            if let Some(row) = self.add_reading(reading, clock.span_to_fleet(reading.span), planned)
+            {
                 streams.counters.push(row)?;
             }
         }
         for occupancy in &batch.occupancies {
-            let span = on_fleet(occupancy.span);
+            let span = clock.span_to_fleet(occupancy.span);
             let mut rows = clip(planned, span).flat_map(|kept| self.rows_of(occupancy, kept));
             rows.try_for_each(|row| streams.concurrency.push(row))?;
         }

@@ -10,6 +10,7 @@ mod selection;
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -64,8 +65,17 @@ pub struct Fleet {
     pub returns: Returns,
     /// In place of the default limit.
     most_nodes: Option<usize>,
-    /// The file, and what it holds. An embedded coordinator has none.
-    saved: Option<Mutex<(PathBuf, Vec<u8>)>>,
+    /// An embedded coordinator has none.
+    saved: Option<Mutex<Saved>>,
+    /// How many times a save has been asked for.
+    saves_wanted: AtomicU64,
+}
+
+struct Saved {
+    path: PathBuf,
+    bytes: Vec<u8>,
+    /// It has all that changed before so many saves were asked for.
+    covers: u64,
 }
 
 impl Fleet {
@@ -87,7 +97,8 @@ impl Fleet {
             links: Mutex::default(),
             revocations: Revocations::open(path.with_file_name("revoked.json"))?.into(),
             most_nodes,
-            saved: Some(Mutex::new((path, bytes))),
+            saved: Some(Mutex::new(Saved { path, bytes, covers: 0 })),
+            saves_wanted: AtomicU64::new(0),
         })
     }
 
@@ -175,11 +186,15 @@ impl Fleet {
     /// Blocks on the disk. Joins that wait here together are covered by the first one's write.
     pub fn save(&self) -> Result<()> {
         let Some(saved) = &self.saved else { return Ok(()) };
-        let (path, written) = &mut *lock(saved);
-        let bytes = serde_json::to_vec_pretty(&self.to_save())?;
-        if bytes != *written {
-            write_private(path, &bytes)?;
-            *written = bytes;
+        let turn = self.saves_wanted.fetch_add(1, Ordering::SeqCst);
+        let mut saved = lock(saved);
+        if turn >= saved.covers {
+            let covers = self.saves_wanted.load(Ordering::SeqCst);
+            let bytes = serde_json::to_vec_pretty(&self.to_save())?;
+            if bytes != saved.bytes {
+                write_private(&saved.path, &bytes)?;
+            }
+            (saved.bytes, saved.covers) = (bytes, covers);
         }
         Ok(())
     }

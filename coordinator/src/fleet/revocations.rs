@@ -46,7 +46,8 @@ impl Revocations {
 
     /// Returns whether there was one.
     pub fn lift(&mut self, name: &NodeName) -> Result<bool> {
-        self.keys.remove(name).map_or(Ok(false), |_| self.save().map(|()| true))
+        let Some(key) = self.keys.remove(name) else { return Ok(false) };
+        self.save().map(|()| true).inspect_err(|_| _ = self.keys.insert(name.clone(), key))
     }
 
     pub fn save(&self) -> Result<()> {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use fleetprof_agent::Spool;
 use fleetprof_results::manifest::{Manifest, State};
-use fleetprof_shared::batch::{BatchKey, Module, account_in, names_in};
+use fleetprof_shared::batch::{BatchKey, account_in, files_of, names_in};
 use fleetprof_shared::messages::Pulled;
 use fleetprof_shared::time::NodeTime;
 use fleetprof_shared::timeline::Edit;
@@ -102,13 +102,8 @@ impl Copy<'_> {
     }
 
     fn keep_binaries(&self, spool: &Spool, batch: &[u8]) -> Result<()> {
-        for module in names_in(batch)?.0 {
-            let Module::Binary(binary) = module else { continue };
-            for (_, content) in binary.files() {
-                pack_unless_cached(self.result, self.caches, content, || {
-                    spool.binary(content.digest)
-                })?;
-            }
+        for (_, content) in files_of(&names_in(batch)?.0) {
+            pack_unless_cached(self.result, self.caches, content, || spool.binary(content.digest))?;
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use fleetprof_results::layout::{create_folder, logs_folder};
-use fleetprof_shared::batch::{BatchKey, Module, names_in};
+use fleetprof_shared::batch::{BatchKey, files_of, names_in};
 use fleetprof_shared::clock::FleetClock;
 use fleetprof_shared::files::is_out_of_space;
 use fleetprof_shared::limits::{Breach, tamed};
@@ -115,13 +115,12 @@ impl Courier {
     async fn fetch_binaries(&self, link: &NodeLink, pulled: &Pulled) -> Result<()> {
         // A batch that cannot be read is logged all the same, and finalization reports it.
         let batches = pulled.batches.iter();
-        for module in batches.flat_map(|(_, bytes)| names_in(bytes).unwrap_or_default().0) {
-            let Module::Binary(binary) = module else { continue };
-            for (path, content) in binary.files().collect::<Vec<_>>() {
-                if let Err(error) = self.cache.ensure(link, &self.id, content).await {
-                    anyhow::ensure!(!link.is_closed(), "{error:#}");
-                    tracing::warn!(node = %link.hello.name, "cannot fetch {path:?} for its names: {error:#}");
-                }
+        let modules =
+            Vec::from_iter(batches.flat_map(|(_, it)| names_in(it).unwrap_or_default().0));
+        for (path, content) in Vec::from_iter(files_of(&modules)) {
+            if let Err(error) = self.cache.ensure(link, &self.id, content).await {
+                anyhow::ensure!(!link.is_closed(), "{error:#}");
+                tracing::warn!(node = %link.hello.name, "cannot fetch {path:?} for its names: {error:#}");
             }
         }
         Ok(())

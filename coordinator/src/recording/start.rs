@@ -20,6 +20,9 @@ const ARMING_LIMIT: Duration = Duration::from_secs(10);
 /// Events are enabled already, so the start needs only the time for a message to arrive.
 const START_LEAD: Duration = Duration::from_millis(25);
 
+/// The nodes are told one after another.
+const TELLING_A_NODE: Duration = Duration::from_micros(200);
+
 impl Recording {
     pub(super) fn try_to_start(&mut self, now: FleetTime) {
         let is_job = self.plan.target.is_job();
@@ -106,10 +109,11 @@ impl Recording {
         all().filter(|(_, runs)| *runs < most).map(|(node, runs)| (node, warning(runs))).collect()
     }
 
-    /// Two round trips to the furthest node: one may be lost.
+    /// For news to reach every node. It has two round trips to the furthest, since one may be lost.
     pub(super) fn travel_time(&self) -> Duration {
         let online = self.members.iter().filter(|member| member.is_online());
-        online.map(|member| member.round_trip * 2).max().unwrap_or_default()
+        let furthest = online.clone().map(|member| member.round_trip).max().unwrap_or_default();
+        furthest * 2 + TELLING_A_NODE * online.count() as u32
     }
 
     fn absent_members(&self) -> impl Iterator<Item = &Member> {

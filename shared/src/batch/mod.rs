@@ -13,7 +13,7 @@ mod numbers;
 
 use serde::{Deserialize, Serialize};
 
-pub use codec::{TIME_ROUNDING, account_in, names_in, pack_plain, unpack_plain, verify};
+pub use codec::{TIME_ROUNDING, account_in, names_in, pack_plain, unpack_plain};
 pub use markers::*;
 
 use crate::digest::Digest;
@@ -215,6 +215,15 @@ pub enum Module {
     /// One process's generated code that has no name yet. Offsets are addresses, and a later
     /// batch of the same incarnation may name them.
     Generated(GeneratedCode),
+}
+
+/// All that there is to pull for these modules, each with its path on the node.
+pub fn files_of(modules: &[Module]) -> impl Iterator<Item = (&str, Content)> {
+    let binaries = modules.iter().filter_map(|module| match module {
+        Module::Binary(binary) => Some(binary),
+        _ => None,
+    });
+    binaries.flat_map(|binary| binary.files())
 }
 
 pub const KERNEL_MODULE: &str = "[kernel]";

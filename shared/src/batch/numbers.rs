@@ -13,6 +13,30 @@ pub fn encode(values: impl Iterator<Item = u64>) -> Vec<u8> {
     bytes
 }
 
+/// The first byte of each number, and all the others. The two have little in common, and so
+/// compress better apart.
+pub fn split(bytes: &[u8]) -> [Vec<u8>; 2] {
+    let (mut parts, mut part) = ([Vec::new(), Vec::new()], 0);
+    for &byte in bytes {
+        parts[part].push(byte);
+        part = usize::from(byte >= 0x80);
+    }
+    parts
+}
+
+/// `None` if the two do not belong together.
+pub fn join(heads: &[u8], tails: &[u8]) -> Option<Vec<u8>> {
+    let (mut bytes, mut tails) = (Vec::with_capacity(heads.len() + tails.len()), tails.iter());
+    for &(mut byte) in heads {
+        bytes.push(byte);
+        while byte >= 0x80 {
+            byte = *tails.next()?;
+            bytes.push(byte);
+        }
+    }
+    tails.next().is_none().then_some(bytes)
+}
+
 pub struct Numbers<'a>(pub &'a [u8]);
 
 impl Numbers<'_> {

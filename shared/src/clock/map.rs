@@ -72,6 +72,10 @@ impl ClockMap {
         self.converter()(time)
     }
 
+    pub fn span_to_fleet(&self, span: Span<NodeTime>) -> Span<FleetTime> {
+        Span::new(self.to_fleet(span.start), self.to_fleet(span.end))
+    }
+
     /// [`Self::to_fleet`] for many times, each of which is mostly between the same knots as the last.
     pub fn converter(&self) -> impl FnMut(NodeTime) -> FleetTime {
         let (mut stretch, mut from, mut slope) = (Span::default(), self.last(), 0.0);

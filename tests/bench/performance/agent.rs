@@ -13,24 +13,25 @@ use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 use crate::RUNS;
 use crate::measure::{Cost, Targets, measure_times};
 use crate::support::fleet::{TICKET, agent_binary, join, serve, wait_for_online};
-use crate::support::real_programs::samples_in_perf_data;
+use crate::support::real_programs::{PYTHON, samples_in_perf_data};
 use crate::support::sandbox::{AS_NOBODY, Sandbox};
-use crate::support::wait_until;
+use crate::support::{assert_near, wait_until};
 use crate::usage::{MIB, bytes_in, cpu_seconds, peak_mib, resident_mib, rings_mib};
-use crate::work::{self, BRANCHES, PERF_RECORD, PROGRAMS};
+use crate::work::{self, BRANCHES, PERF_RECORD, programs};
 
 const LENGTH: Duration = Duration::from_secs(30);
 
 /// Long enough for a few keep-alives, and for the threads of a recording to go.
 const IDLE: Duration = Duration::from_secs(12);
 
-const NAMES: [&str; 14] = [
-    "agent's ms for an earlier recording of 1 s, which was its first",
+const NAMES: [&str; 15] = [
+    "agent's ms for an earlier recording of 2 s, which was its first",
     "samples",
     "% of stacks whole",
     "agent's µs a sample",
     "perf record -z's µs a sample",
     "times less than perf",
+    "agent's µs a sample with --stacks fp, which copies no stack",
     "unprivileged agent's µs a sample",
     "% of samples that it lost",
     "bytes a sample on the wire",
@@ -41,9 +42,9 @@ const NAMES: [&str; 14] = [
     "perf's peak MiB",
 ];
 
-fn beside_perf(command: &str) -> [f64; 14] {
+fn beside_perf(command: &str) -> [f64; 15] {
     let sandbox = work::sandbox();
-    let program = [work::keep_running(&sandbox, command)];
+    let program = work::start(&sandbox, command);
     let _server = serve(&sandbox, "127.0.0.1:0");
     // With nothing of its own to lock, it has only the 516 KiB for each CPU that every user gets.
     sandbox.script(&format!(
@@ -52,35 +53,32 @@ fn beside_perf(command: &str) -> [f64; 14] {
     ));
     let plain =
         format!("ulimit -l 0; exec {AS_NOBODY} ./agent --ticket ticket --state own --name plain");
-    let agents = [join(&sandbox, "", "root", ""), sandbox.shell(&plain)];
+    let [root, fp] = ["root", "fp"].map(|name| join(&sandbox, "", name, ""));
+    let agents = [root, sandbox.shell(&plain), fp];
     wait_until("the agent to join", || agents[1].stderr().contains("joined"));
     wait_for_online(&sandbox, "plain", true);
 
-    let seconds = LENGTH.as_secs();
+    let (pid, seconds) = (program.pid(), LENGTH.as_secs());
     let used = || agents.each_ref().map(|agent| cpu_seconds(&sandbox, agent));
-    let [when_new, _] = used();
-    sandbox
-        .run(&format!(
-            "record {TICKET} --all --duration 1s --pid {}",
-            work::pids(&sandbox, &program)
-        ))
-        .exits(0);
-    let (pids, before) = (work::pids(&sandbox, &program), used());
-    let recordings = ["root", "plain"].map(|node| {
-        sandbox.start(&format!(
-            "record {TICKET} -q --nodes {node} -o {node} --duration {seconds}s --pid {pids}"
-        ))
+    let [when_new, ..] = used();
+    sandbox.run(&format!("record {TICKET} --all --duration 2s --pid {pid}")).exits(0);
+    let before = used();
+    let recordings = [("root", "dwarf"), ("plain", "dwarf"), ("fp", "fp")].map(|(node, stacks)| {
+        let options = format!("--stacks {stacks} --duration {seconds}s --pid {pid}");
+        sandbox.start(&format!("record {TICKET} -q --nodes {node} -o {node} {options}"))
     });
     let (perf, [rings, resident_rings]) = std::thread::scope(|scope| {
         let rings = scope.spawn(|| (sleep(LENGTH / 2), rings_mib(&agents[0])).1);
-        let perf = format!("{PERF_RECORD} -z -p {pids} -- sleep {seconds}");
+        let perf = format!("{PERF_RECORD} -z -p {pid} -- sleep {seconds}");
         (Cost::of(&sandbox, &perf), rings.join().unwrap())
     });
     recordings.into_iter().for_each(|mut record| drop(record.finish().exits(0)));
 
-    let [ours, plain] = ["root", "plain"].map(|it| work::whole_nodes(&sandbox, it).remove(0));
+    let [ours, plain, fp] =
+        ["root", "plain", "fp"].map(|it| work::whole_nodes(&sandbox, it).remove(0));
     assert_eq!(ours.lost_samples, 0);
     let (samples, perf_samples) = (ours.samples as f64, samples_in_perf_data(&sandbox));
+    assert_near(samples, perf_samples, 0.05);
     let spent_us = |agent: usize| (cpu_seconds(&sandbox, &agents[agent]) - before[agent]) * 1e6;
     let (our_us, perf_us) = (spent_us(0) / samples, perf.cpu_s * 1e6 / perf_samples);
     let tables = ["samples", "stacks", "frames"].map(|it| bytes_in(&sandbox.path("root").join(it)));
@@ -91,6 +89,7 @@ fn beside_perf(command: &str) -> [f64; 14] {
         our_us,
         perf_us,
         perf_us / our_us,
+        spent_us(2) / fp.samples as f64,
         spent_us(1) / plain.samples as f64,
         100.0 * plain.lost_samples as f64 / plain.samples as f64,
         ours.wire_bytes as f64 / samples,
@@ -103,10 +102,10 @@ fn beside_perf(command: &str) -> [f64; 14] {
 }
 
 pub fn recording() -> Targets {
-    let all = PROGRAMS.map(|(name, command)| {
-        measure_times(RUNS, &format!("30 s of {name}"), NAMES, || beside_perf(command))
+    let all = programs().map(|(name, command)| {
+        measure_times(RUNS, &format!("30 s of {name}"), NAMES, || beside_perf(&command))
     });
-    let always = |holds: fn([f64; 14]) -> bool| all.into_iter().all(holds);
+    let always = |holds: fn([f64; 15]) -> bool| all.into_iter().all(holds);
     vec![
         ("3.5 µs of the agent's CPU a sample", always(|[_, _, _, us, ..]| us <= 3.5)),
         ("a fifth of perf record -z's", always(|[_, _, _, _, _, times, ..]| times >= 5.0)),
@@ -128,7 +127,7 @@ pub fn idle() -> Targets {
         let _server = serve(&sandbox, "127.0.0.1:0");
         let agent = join(&sandbox, "", "n1", "--allow-launch");
         let new = resident_mib(&agent);
-        sandbox.script(&format!("fleetprof record {TICKET} --all -- {}", PROGRAMS[1].1));
+        sandbox.script(&format!("fleetprof record {TICKET} --all -- {}", PYTHON.command));
         let before = cpu_seconds(&sandbox, &agent);
         sleep(IDLE);
         let share = (cpu_seconds(&sandbox, &agent) - before) / IDLE.as_secs_f64();
@@ -164,6 +163,6 @@ fn replayed(command: &str) -> [f64; 2] {
 
 pub fn replaying() -> Targets {
     let names = ["samples a second on one core", "MiB of records replayed in turn"];
-    let [rate, _] = measure_times(RUNS, "Recorded rings", names, || replayed(BRANCHES.1));
+    let [rate, _] = measure_times(RUNS, "Recorded rings", names, || replayed(BRANCHES));
     vec![("200,000 samples a second on one core", rate >= 200_000.0)]
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fleetprof_shared::ticket::{Role, Ticket};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -63,7 +63,7 @@ fn with_stand_ins(title: &str, nodes: usize, hertz: u32) -> [f64; 7] {
     source.script(&format!(
         "fleetprof record -q --no-finalize -o out -F {hertz} --cpu-budget 100% --duration {}s --kill -- {}",
         length.as_secs(),
-        BRANCHES.1
+        BRANCHES
     ));
     let tape = Arc::new(Tape::read(&source, "out", length));
     let files = getrlimit(Resource::Nofile);
@@ -78,7 +78,9 @@ fn with_stand_ins(title: &str, nodes: usize, hertz: u32) -> [f64; 7] {
             let (ticket, tape) = (ticket.clone(), tape.clone());
             async move { stand_in::join(&ticket, format!("n{node}"), tape).await }
         };
+        let start = Instant::now();
         runtime.block_on(async { JoinSet::from_iter((0..nodes).map(join)).join_all().await });
+        println!("  (all joined in {:.1?})", start.elapsed());
         let (figures, rate) = record(&sandbox, &server, nodes, "--process branches");
         assert_near(rate, tape.samples_a_second, 0.05);
         figures
@@ -106,6 +108,8 @@ pub fn processes() -> Targets {
         let start = |node| start_agent(&sandbox, "", &format!("--name n{node} --allow-launch"));
         let agents = Vec::from_iter((0..NODES).map(start));
         wait_until("the agents", || agents.iter().all(|agent| agent.stderr().contains("joined")));
+        // Each reads the kernel's symbols once, which for all of them would fill this machine.
+        sandbox.run(&format!("record {TICKET} --all --duration 3s --kill -- {BRANCHES} lazily"));
         record(&sandbox, &server, NODES, "--kill -- ./branches lazily").0
     });
     vec![("200 agents complete within 5 s of the stop", stopping <= 5.0)]

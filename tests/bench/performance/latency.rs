@@ -23,9 +23,8 @@ fn stop_to_result() -> f64 {
     let [seconds, _] =
         measure_times(RUNS, "Stopping one node", ["s to the result", "samples"], || {
             let sandbox = work::sandbox();
-            let program = [work::keep_running(&sandbox, BRANCHES.1)];
-            let pids = work::pids(&sandbox, &program);
-            let _record = sandbox.start(&format!("record -q -o out --pid {pids}"));
+            let program = work::start(&sandbox, BRANCHES);
+            let _record = sandbox.start(&format!("record -q -o out --pid {}", program.pid()));
             sandbox.wait_for_state("out", "running");
             sleep(Duration::from_secs(5));
             let (seconds, _) = timed(sandbox.fleetprof("stop out"));

@@ -3,7 +3,7 @@
 use crate::RUNS;
 use crate::measure::{Cost, Targets, measure_times};
 use crate::support::real_programs::samples_in_perf_data;
-use crate::work::{self, PERF_RECORD, PROGRAMS};
+use crate::work::{self, PERF_RECORD, programs};
 
 /// Of two copies of the program, at 999 Hz.
 const SECONDS: u32 = 26;
@@ -18,8 +18,8 @@ const NAMES: [&str; 5] = [
 
 fn beside_perf(command: &str) -> [f64; 5] {
     let sandbox = work::sandbox();
-    let copies = [(); 2].map(|()| work::keep_running(&sandbox, command));
-    let pids = work::pids(&sandbox, &copies);
+    let copies = [(); 2].map(|()| work::start(&sandbox, command));
+    let pids = format!("{},{}", copies[0].pid(), copies[1].pid());
     let recorded = std::thread::scope(|scope| {
         let scripts = [
             format!("fleetprof record -q -o out --duration {SECONDS}s --pid {pids}"),
@@ -29,6 +29,7 @@ fn beside_perf(command: &str) -> [f64; 5] {
         let threads = scripts.map(|script| scope.spawn(move || Cost::of(sandbox, &script).cpu_s));
         threads.map(|thread| thread.join().unwrap())
     });
+    drop(copies);
     // Looking up inlined calls, as we do, can take perf ten times as long.
     let reported = ["fleetprof report out", "perf report --stdio --no-children --no-inline"]
         .map(|script| Cost::of(&sandbox, script).cpu_s);
@@ -39,9 +40,9 @@ fn beside_perf(command: &str) -> [f64; 5] {
 }
 
 pub fn run() -> Targets {
-    let all = PROGRAMS.map(|(name, command)| {
+    let all = programs().map(|(name, command)| {
         measure_times(RUNS, &format!("From start to report, {name}"), NAMES, || {
-            beside_perf(command)
+            beside_perf(&command)
         })
     });
     vec![("a tenth of perf's CPU to a report", all.iter().all(|[.., times]| *times >= 10.0))]

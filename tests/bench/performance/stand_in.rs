@@ -10,7 +10,7 @@ use fleetprof::raw_log::{LogReader, NodeRecord, Record};
 use fleetprof_shared::batch::{Batch, BatchKey};
 use fleetprof_shared::clock::node_now;
 use fleetprof_shared::messages::*;
-use fleetprof_shared::net::{Identity, answer, dial, receive, send};
+use fleetprof_shared::net::{DialError, Identity, answer, dial, receive, send};
 use fleetprof_shared::steering::Steering;
 use fleetprof_shared::ticket::Ticket;
 use fleetprof_shared::time::NodeTime;
@@ -73,7 +73,13 @@ pub async fn join(ticket: &Ticket, name: String, tape: Arc<Tape>) {
     let facts = NodeFacts { boot_id: tape.armed.boot_id.clone(), ..NodeFacts::default() };
     let (name, (labels, holds, allows_launch)) = (name.parse().unwrap(), Default::default());
     let hello = AgentHello { name, labels, allows_launch, facts, holds };
-    let dialled = dial(ticket, &Identity::generate().unwrap(), Some(hello)).await.unwrap();
+    let identity = Identity::generate().unwrap();
+    let dialled = loop {
+        match dial(ticket, &identity, Some(hello.clone())).await {
+            Err(DialError::Unreachable { .. }) => {}
+            outcome => break outcome.unwrap(),
+        }
+    };
     let (connection, (lag, steering, ended_at)) = (dialled.connection.clone(), Default::default());
     let this = Arc::new(StandIn { tape, connection, lag, steering, ended_at });
     tokio::spawn(async move {

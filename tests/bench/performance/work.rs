@@ -11,10 +11,13 @@ use crate::support::sandbox::{AS_NOBODY, NOBODY, Sandbox};
 pub const PERF_RECORD: &str =
     "perf record -q -N -o perf.data -e cpu-clock -F 999 --call-graph dwarf,16384";
 
-pub const BRANCHES: (&str, &str) = ("4,096 stacks", "./branches");
+pub const BRANCHES: &str = "./branches";
 
-/// Each has a name, and a command that keeps one CPU busy for a while.
-pub const PROGRAMS: [(&str, &str); 2] = [BRANCHES, (PYTHON.name, PYTHON.command)];
+/// Each has a name, and a command that keeps one CPU busy until it is ended.
+pub fn programs() -> [(&'static str, String); 2] {
+    let python = PYTHON.command.replace("range(60)", "range(60_000)");
+    [("4,096 stacks", BRANCHES.into()), (PYTHON.name, python)]
+}
 
 pub fn sandbox() -> Sandbox {
     let sandbox = Sandbox::new();
@@ -23,21 +26,11 @@ pub fn sandbox() -> Sandbox {
     sandbox
 }
 
-/// Runs the command again and again, as an ordinary user.
-pub fn keep_running(sandbox: &Sandbox, command: &str) -> Running {
+/// As an ordinary user.
+pub fn start(sandbox: &Sandbox, command: &str) -> Running {
     std::os::unix::fs::chown(sandbox.path(""), Some(NOBODY), Some(NOBODY)).unwrap();
-    let again = format!("until [ -e done ]; do {command}; done");
-    sandbox.shell(&format!("exec {AS_NOBODY} sh -c {}", shlex::try_quote(&again).unwrap()))
-}
-
-/// With its children, which neither profiler would find by itself as quickly.
-pub fn pids(sandbox: &Sandbox, running: &[Running]) -> String {
-    let parents = Vec::from_iter(running.iter().map(|it| it.pid().to_string())).join(",");
-    sandbox
-        .script(&format!("sleep 0.2; echo {parents},$(pgrep -d, -P {parents})"))
-        .stdout
-        .trim()
-        .into()
+    let name = command.split(' ').next().and_then(|path| path.rsplit('/').next()).unwrap();
+    sandbox.start_target(&format!("{AS_NOBODY} {command}"), name)
 }
 
 /// No figure counts that was reached by doing without samples.

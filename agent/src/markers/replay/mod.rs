@@ -10,7 +10,6 @@ mod tally;
 use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
 use fleetprof_markers::{Call, Caller, Kind};
 use fleetprof_shared::batch::{Markers, Pid, Tag, Tid};
@@ -23,13 +22,11 @@ pub use switch::Moment;
 use super::read::Source;
 use super::{Item, Member, News};
 use crate::proc;
+use crate::proc::LINGER;
 use program::Program;
 use queue::{Queue, Waiting};
 use switch::Stance;
 use tally::Tally;
-
-/// An event on a CPU goes on sampling a process after the record of its exit.
-const LINGER: Duration = Duration::from_secs(2);
 
 const IMPOSSIBLE_FRAME: &str = "a submitted frame was left out, because it ends before it begins or \
                                 in the future; take its times from __itt_get_timestamp()";

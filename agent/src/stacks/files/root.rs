@@ -3,10 +3,10 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use fleetprof_shared::batch::Pid;
+use fleetprof_shared::files::path_of_descriptor;
 use rustix::fs::{Mode, OFlags, ResolveFlags, open, openat, openat2};
 use rustix::io::Errno;
 
@@ -68,7 +68,7 @@ pub fn forbidden() -> io::Error {
 
 /// With no links in it.
 fn place_of(handle: &File) -> Option<PathBuf> {
-    std::fs::read_link(format!("/proc/self/fd/{}", handle.as_raw_fd())).ok()
+    std::fs::read_link(path_of_descriptor(handle)).ok()
 }
 
 /// As [`Root::look_at`], in the agent's own view.
@@ -80,5 +80,5 @@ pub fn reopen_for_reading(handle: &File) -> io::Result<File> {
     if !handle.metadata()?.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
-    File::open(format!("/proc/self/fd/{}", handle.as_raw_fd()))
+    File::open(path_of_descriptor(handle))
 }

@@ -5,6 +5,7 @@
 mod arch;
 mod depth;
 mod rule;
+mod shortcuts;
 mod tables;
 mod undescribed;
 
@@ -20,6 +21,7 @@ use super::names::{KernelNames, Notes};
 use super::process::Process;
 use crate::perf::{Registers, StackSample};
 use rule::{Failure, Rule, StackCopy, Step};
+use shortcuts::Shortcuts;
 
 /// More than fit in the largest stack copy, so only a loop in corrupt tables gets here.
 const MOST_FRAMES: usize = 8192;
@@ -38,6 +40,7 @@ pub struct Unwinder {
     has_guessed: bool,
     kernel: KernelNames,
     steps: OtherSteps,
+    shortcuts: Shortcuts,
 }
 
 /// The steps that are in no binary's tables.
@@ -61,7 +64,8 @@ impl Unwinder {
             frame_pointer: arch::frame_pointer_rule(),
             trampolines: arch::Trampolines::new(),
         };
-        Self { mode, places: Vec::new(), has_guessed: false, kernel: KernelNames::default(), steps }
+        let (places, kernel, shortcuts) = Default::default();
+        Self { mode, places, has_guessed: false, kernel, steps, shortcuts }
     }
 
     pub fn unwind(&mut self, mut walk: Walk<'_>) -> StackStatus {
@@ -114,6 +118,14 @@ impl Unwinder {
             walk.locate(address).filter(|_| self.places.len() < MOST_FRAMES)
         {
             self.places.push(place);
+            let is_in_file = matches!(kind, Kind::File | Kind::FileWithJit);
+            if is_in_file
+                && !is_stack_pointer_lost
+                && self.shortcuts.step(place, &mut registers, stack)
+            {
+                address = registers.instruction_pointer().wrapping_sub(1);
+                continue;
+            }
             let (rule, is_guess) = match self.steps.choose(place, kind, &registers, walk.modules) {
                 Step::Outermost => {
                     walk.process.stack_tops.note(walk.tid, registers.stack_pointer());
@@ -126,6 +138,9 @@ impl Unwinder {
                 Step::ByFramePointer => (&self.steps.frame_pointer, true),
                 Step::Unknown => return StackStatus::Broken,
             };
+            if is_in_file && !is_guess {
+                self.shortcuts.note(place, rule);
+            }
             self.has_guessed |= is_guess && kind == Kind::File;
             if std::mem::replace(&mut is_stack_pointer_lost, rule.loses_stack_pointer) {
                 let Some(found) = rule.find_stack_pointer(&registers) else {

@@ -30,6 +30,11 @@ thread_local! {
     static UNPACKER: RefCell<Decompressor<'static>> = RefCell::default();
 }
 
+/// A section costs some 15 bytes, which a shorter column would not win back.
+const WORTH_SPLITTING: usize = 256;
+
+const MISMATCH: &str = "a batch's columns do not match";
+
 /// Leaves room for those of later versions.
 const MOST_SECTIONS: u64 = 1000;
 
@@ -76,6 +81,21 @@ enum Section {
     ReadingRanks,
     Arrivals,
     VacatedAt,
+    StackCallerTails,
+    SampleTimeTails,
+    SampleStackTails,
+}
+
+impl Section {
+    /// If a batch has that section, this one has only the first byte of each number.
+    fn tails(self) -> Option<Self> {
+        match self {
+            Self::StackCaller => Some(Self::StackCallerTails),
+            Self::SampleTime => Some(Self::SampleTimeTails),
+            Self::SampleStack => Some(Self::SampleStackTails),
+            _ => None,
+        }
+    }
 }
 
 struct Sections<'a>(Vec<(Section, Cow<'a, [u8]>)>);
@@ -96,7 +116,12 @@ impl<'a> Sections<'a> {
     }
 
     fn put_numbers(&mut self, section: Section, values: impl Iterator<Item = u64>) -> Result<()> {
-        self.put_bytes(section, &numbers::encode(values))
+        let bytes = numbers::encode(values);
+        let Some(for_tails) = section.tails().filter(|_| bytes.len() >= WORTH_SPLITTING) else {
+            return self.put_bytes(section, &bytes);
+        };
+        let [heads, tails] = numbers::split(&bytes);
+        self.put_bytes(section, &heads).and_then(|()| self.put_bytes(for_tails, &tails))
     }
 
     fn put_bytes(&mut self, section: Section, bytes: &[u8]) -> Result<()> {
@@ -127,20 +152,29 @@ impl<'a> Sections<'a> {
         bytes.with_context(|| format!("a batch's {section:?} section cannot be unpacked"))
     }
 
+    fn numbers(&self, section: Section) -> Result<Vec<u8>> {
+        let tails = section.tails().map(|tails| self.bytes(tails)).transpose()?;
+        match (self.bytes(section)?, tails.filter(|tails| !tails.is_empty())) {
+            (heads, Some(tails)) => numbers::join(&heads, &tails).context(MISMATCH),
+            (whole, None) => Ok(whole),
+        }
+    }
+
     /// Makes a row from each set of numbers at one place in the columns.
     fn rows<T, const N: usize>(
         &self,
         columns: [Section; N],
         mut row: impl FnMut(&mut [Numbers<'_>; N]) -> Option<T>,
     ) -> Result<Vec<T>> {
-        let bytes = columns.iter().map(|column| self.bytes(*column)).collect::<Result<Vec<_>>>()?;
+        let bytes =
+            columns.iter().map(|column| self.numbers(*column)).collect::<Result<Vec<_>>>()?;
         let mut numbers = std::array::from_fn(|column| Numbers(&bytes[column]));
         let count = numbers[0].count();
         check_rows::<T>(count as u64)?;
         let mut rows = Vec::with_capacity(count);
         rows.extend((0..count).map_while(|_| row(&mut numbers)));
         let is_whole = rows.len() == count && numbers.iter().all(|rest| rest.0.is_empty());
-        ensure!(is_whole, "a batch's columns do not match");
+        ensure!(is_whole, MISMATCH);
         Ok(rows)
     }
 
@@ -175,7 +209,7 @@ fn too_large() -> String {
 }
 
 /// Checks the checksum, and returns what it covers.
-pub fn verify(bytes: &[u8]) -> Result<&[u8]> {
+fn verify(bytes: &[u8]) -> Result<&[u8]> {
     let (checksum, body) = bytes.split_first_chunk().context("a batch is cut short")?;
     ensure!(u32::from_le_bytes(*checksum) == crc32fast::hash(body), "a batch fails its checksum");
     Ok(body)
