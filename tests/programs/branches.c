@@ -105,6 +105,9 @@ static int compare_twins(int twins) {
 int main(int argc, char **argv) {
     if (argc == 3 && !strcmp(argv[1], "twins"))
         return compare_twins(atoi(argv[2]));
+    // Many copies that all began at once would fill the machine for a moment.
+    if (argc > 1)
+        usleep(1000000 + getpid() * 7919L % 1000 * 1000);
     for (time_t end = time(0) + 600; access("done", F_OK) && time(0) < end;) {
         double spent = walk(argc == 1 ? 10 * PATHS_A_TURN : PATHS_A_TURN / 4);
         if (argc > 1)

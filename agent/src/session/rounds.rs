@@ -150,3 +150,26 @@ impl Iterator for RoundReceiver {
         Some(all)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use fleetprof_shared::batch::Tid;
+
+    use super::*;
+
+    #[test]
+    fn rounds_keep_their_order_whether_they_are_gathered_or_pass_the_scout() {
+        let ((mut sender, receiver), mut random) = (queue().unwrap(), fastrand::Rng::with_seed(1));
+        for time in 0..2000 {
+            let change =
+                if random.u8(..10) == 0 { Change::Exited } else { Change::Sampled(Box::default()) };
+            let record = Record { time: NodeTime(time), pid: Pid(1), tid: Tid(1), change };
+            let round = Round { records: vec![record], bytes: 1, ..Round::default() };
+            assert!(sender.send(round, time == 1999 || random.u8(..4) == 0));
+        }
+        assert_eq!((sender.room(), sender.due_in()), (QUEUE_BYTES - 2000, None));
+        drop(sender);
+        let times = receiver.flat_map(|round| round.records).map(|record| record.time.0);
+        assert!(times.eq(0..2000));
+    }
+}

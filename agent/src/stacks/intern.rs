@@ -133,3 +133,32 @@ impl Interner {
         std::mem::take(&mut self.batch)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::stacks::modules::{KERNEL, UNKNOWN};
+
+    #[test]
+    fn each_stack_reads_back_as_it_was_given_and_has_one_id() {
+        let (mut interner, mut modules) = (Interner::default(), Modules::default());
+        let (mut random, mut ids) = (fastrand::Rng::with_seed(1), FxHashMap::default());
+        for _ in 0..5000 {
+            let status = StackStatus::ALL[random.usize(..3)];
+            let places =
+                Vec::from_iter((0..random.usize(1..5)).map(|_| {
+                    Place::new([KERNEL, UNKNOWN][random.usize(..2)].module, random.u64(..3))
+                }));
+            let id = interner.stack(&places, status, &mut modules);
+            let mut at = Caller::Node(id);
+            for place in &places {
+                let Caller::Node(node) = at else { panic!("{places:?} is cut short") };
+                let StackNode { caller, frame } = interner.batch.stacks[node as usize];
+                assert_eq!(frame, interner.frames[place]);
+                at = caller;
+            }
+            assert_eq!(at, Caller::None(status));
+            assert_eq!(*ids.entry((places, status)).or_insert(id), id);
+        }
+    }
+}

@@ -24,6 +24,10 @@ static PROBING: Semaphore = Semaphore::const_new(1);
 const TURN_LENGTH: Duration = Duration::from_millis(4);
 const TURN_PATIENCE: Duration = Duration::from_millis(500);
 
+/// Those that have run out of patience, as a large fleet does when it is armed, go several at a time.
+static CROWDED: Semaphore = Semaphore::const_new(16);
+const CROWDED_TURN_LENGTH: Duration = Duration::from_millis(16);
+
 #[derive(Clone)]
 pub struct NodeLink {
     connection: Connection,
@@ -69,9 +73,12 @@ impl NodeLink {
 
     /// `best` is the fastest recent round trip.
     pub async fn probe(&self, clock: &FleetClock, best: Option<Duration>) -> Result<Observation> {
-        let turn = timeout(TURN_PATIENCE, PROBING.acquire()).await;
+        let (turn, length) = match timeout(TURN_PATIENCE, PROBING.acquire()).await {
+            Ok(turn) => (turn, TURN_LENGTH),
+            Err(_) => (CROWDED.acquire().await, CROWDED_TURN_LENGTH),
+        };
         let mut burst = pin!(self.burst(clock, best));
-        if let Ok(seen) = timeout(TURN_LENGTH, &mut burst).await {
+        if let Ok(seen) = timeout(length, &mut burst).await {
             return seen;
         }
         drop(turn);

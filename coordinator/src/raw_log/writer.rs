@@ -193,8 +193,9 @@ impl Appender {
         // What a failed sync leaves is unknown, so then all of it is written again.
         if std::mem::take(&mut self.written) > 0 {
             self.file.sync_data()?;
-            let length = std::mem::take(&mut self.unsynced).len();
-            self.synced.fetch_add(length as u64, Ordering::Release);
+            self.synced.fetch_add(self.unsynced.len() as u64, Ordering::Release);
+            self.unsynced.clear();
+            self.unsynced.shrink_to(MOST_UNSYNCED);
         }
         Ok(())
     }

@@ -67,3 +67,17 @@ pub fn zigzag(value: i64) -> u64 {
 pub fn unzigzag(value: u64) -> i64 {
     (value >> 1) as i64 ^ -((value & 1) as i64)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_split_column_is_joined_again_only_from_its_own_parts() {
+        let bytes = encode([0, 127, 128, 5, 1 << 14, u64::MAX, 300].into_iter());
+        let [heads, tails] = split(&bytes);
+        assert_eq!((heads.len(), join(&heads, &tails)), (7, Some(bytes)));
+        assert_eq!(join(&heads, &tails[1..]), None);
+        assert_eq!(join(&heads[..6], &tails), None);
+    }
+}

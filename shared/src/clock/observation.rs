@@ -98,4 +98,23 @@ mod tests {
         assert!(Observation::from_burst(&[trip(0, 5, 10), trip(10, 9000, 20)], 0).is_none());
         assert!(Observation::from_burst(&[], 0).is_none());
     }
+
+    #[test]
+    fn a_burst_ends_early_only_on_a_trip_that_is_nearly_the_best() {
+        let trips = |lengths: &[i64]| {
+            let trip = |length: &i64| RoundTrip {
+                sent: FleetTime(0),
+                node: NodeTime(0),
+                received: FleetTime(*length),
+            };
+            Vec::from_iter(lengths.iter().map(trip))
+        };
+        let best = Some(Duration::from_nanos(100));
+        assert!(RoundTrip::are_enough(&trips(&[900, 125]), best));
+        assert!(!RoundTrip::are_enough(&trips(&[900, 126]), best));
+        assert!(!RoundTrip::are_enough(&trips(&[100]), best));
+        assert!(!RoundTrip::are_enough(&trips(&[1; BURST - 1]), None));
+        assert!(RoundTrip::are_enough(&trips(&[900; BURST]), best));
+        assert!(RoundTrip::are_enough(&trips(&[900, 200_000_000]), None));
+    }
 }

@@ -23,7 +23,9 @@ const ALPN: &[u8] = b"fleetprof";
 
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but it keeps the agent small")]
 fn provider() -> CryptoProvider {
-    rustls::crypto::ring::default_provider()
+    // The default is P-384, whose handshakes take seconds for a thousand nodes.
+    let kx_groups = vec![rustls::crypto::ring::kx_group::X25519];
+    CryptoProvider { kx_groups, ..rustls::crypto::ring::default_provider() }
 }
 
 pub(super) fn server(identity: &Identity) -> Result<ServerConfig, Error> {

@@ -8,15 +8,16 @@ use crate::work::{self, PERF_RECORD, programs};
 /// Of two copies of the program, at 999 Hz.
 const SECONDS: u32 = 26;
 
-const NAMES: [&str; 5] = [
+const NAMES: [&str; 6] = [
     "fleetprof's samples",
     "perf's samples",
     "CPU s of record and report",
     "CPU s of perf record -z and perf report",
+    "times less than perf with --no-children --no-inline",
     "times less than perf, for each sample",
 ];
 
-fn beside_perf(command: &str) -> [f64; 5] {
+fn beside_perf(command: &str) -> [f64; 6] {
     let sandbox = work::sandbox();
     let copies = [(); 2].map(|()| work::start(&sandbox, command));
     let pids = format!("{},{}", copies[0].pid(), copies[1].pid());
@@ -30,13 +31,15 @@ fn beside_perf(command: &str) -> [f64; 5] {
         threads.map(|thread| thread.join().unwrap())
     });
     drop(copies);
-    // Looking up inlined calls, as we do, can take perf ten times as long.
-    let reported = ["fleetprof report out", "perf report --stdio --no-children --no-inline"]
-        .map(|script| Cost::of(&sandbox, script).cpu_s);
-    let [ours, perf] = [0, 1].map(|which| recorded[which] + reported[which]);
+    let cost = |script| Cost::of(&sandbox, script).cpu_s;
+    let ours = recorded[0] + cost("fleetprof report out");
+    let [perf, lean_perf] =
+        ["perf report --stdio", "perf report --stdio --no-children --no-inline"]
+            .map(|script| recorded[1] + cost(script));
     let samples = work::whole_nodes(&sandbox, "out")[0].samples as f64;
     let perf_samples = samples_in_perf_data(&sandbox);
-    [samples, perf_samples, ours, perf, (perf / perf_samples) / (ours / samples)]
+    let times = |perf| (perf / perf_samples) / (ours / samples);
+    [samples, perf_samples, ours, perf, times(lean_perf), times(perf)]
 }
 
 pub fn run() -> Targets {
