@@ -72,6 +72,7 @@ pub fn beside_perf(sandbox: &Sandbox, command: &str) -> Vec<(String, f64, f64)> 
     compared
 }
 
+#[allow(dead_code, reason = "the benchmarks use it")]
 pub fn samples_in_perf_data(sandbox: &Sandbox) -> f64 {
     let count = "perf report --stats | awk '/SAMPLE events/ { print $3; exit }'";
     sandbox.script(count).stdout.trim().parse().unwrap()
