@@ -17,8 +17,13 @@ INLINE double thread_seconds(void) {
 
 // A few hundred microseconds, so that the system calls between bursts hardly show.
 INLINE void burst(void) {
+#ifdef AT_MANY_ADDRESSES
+    for (int turn = 0; turn < 2000; turn++)
+        __asm__ volatile(".rept 1000; nop; .endr");
+#else
     for (int turn = 0; turn < 500000; turn++)
         __asm__ volatile("");
+#endif
 }
 
 INLINE void burn(double seconds) {

@@ -11,6 +11,9 @@ use crate::support::{assert_near, wait_until};
 
 const FAST: &str = "-F 4999 --stacks fp";
 
+/// On a quiet machine, samples of a tight loop take next to no room, and would not reach a limit.
+const INCOMPRESSIBLE: &[&str] = &["-DAT_MANY_ADDRESSES"];
+
 /// `split` has spent that long.
 #[track_caller]
 fn assert_weights_hold(tables: &Tables, seconds: f64) {
@@ -25,7 +28,7 @@ fn assert_weights_hold(tables: &Tables, seconds: f64) {
 #[test]
 fn near_the_data_limit_a_run_is_thinned_to_its_end_with_weights_that_hold() {
     let sandbox = Sandbox::new();
-    sandbox.build("split", &[]);
+    sandbox.build("split", INCOMPRESSIBLE);
     sandbox
         .run(&format!("record -q {FAST} --data-limit 40KB -o out -- ./split 8"))
         .exits(0)
@@ -40,7 +43,7 @@ fn near_the_data_limit_a_run_is_thinned_to_its_end_with_weights_that_hold() {
 #[test]
 fn with_on_limit_stop_a_node_ends_its_collection_and_its_command_runs_on() {
     let sandbox = Sandbox::new();
-    sandbox.build("split", &[]);
+    sandbox.build("split", INCOMPRESSIBLE);
     let record = format!(
         "record -q {FAST} --data-limit 8KB --on-limit stop -o out -- sh -c './split 3; exit 7'"
     );

@@ -167,7 +167,9 @@ impl Rings {
             account.lose(Loss::Spared, spared);
             let has_gap = lost > 0 || bytes + LONGEST_SIDEBAND > ring.bytes;
             gaps.sideband |= has_gap && ring.channel == Channel::Sideband;
-            gaps.switches |= has_gap && ring.channel == Channel::Switches;
+            // One that was written to as it was read has not been full, or will say so in the next round.
+            let is_unexplained = lost > 0 || bytes < ring.bytes;
+            gaps.switches |= has_gap && is_unexplained && ring.channel == Channel::Switches;
         }
         gaps
     }
