@@ -60,7 +60,7 @@ fn with_on_limit_stop_a_node_ends_its_collection_and_its_command_runs_on() {
 #[test]
 fn a_limit_that_is_reached_after_a_restart_is_named_too() {
     let sandbox = Sandbox::new();
-    sandbox.build("waiter", &[]);
+    sandbox.build("waiter", INCOMPRESSIBLE);
     let (_server, mut agents) = fleet(&sandbox, 1);
     let limited = format!(
         "{FAST} --data-limit 30KB --on-limit stop --grace 80s -- sh -c 'until test -e go; do sleep 0.1; done; exec ./waiter'"

@@ -123,9 +123,10 @@ fn a_storm_of_switches_gives_few_rows_and_hides_no_long_wait() {
         return;
     }
     let sandbox = with_program();
-    // The low frequency makes it a storm even on a busy machine.
+    // The low frequency makes it a storm even on a busy machine, where an unoptimized agent also
+    // needs seconds before it can look at the long wait.
     let run =
-        sandbox.run("record --collect waits --frequency 99 -o out -- ./waits storm 3").exits(0);
+        sandbox.run("record --collect waits --frequency 99 -o out -- ./waits storm 6").exits(0);
     let (tables, switches) = (sandbox.tables("out"), 2.0 * run.printed("trips"));
     let node = &tables.nodes[0];
     assert!(
