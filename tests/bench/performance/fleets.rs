@@ -110,7 +110,8 @@ pub fn processes() -> Targets {
         wait_until("the agents", || agents.iter().all(|agent| agent.stderr().contains("joined")));
         // Each reads the kernel's symbols once, which for all of them would fill this machine.
         sandbox.run(&format!("record {TICKET} --all --duration 3s --kill -- {BRANCHES} lazily"));
-        record(&sandbox, &server, NODES, "--kill -- ./branches lazily").0
+        // Nor can it launch every command in the same instant, as that many machines would.
+        record(&sandbox, &server, NODES, "--resume-after 2s --kill -- ./branches lazily").0
     });
     vec![("200 agents complete within 5 s of the stop", stopping <= 5.0)]
 }
