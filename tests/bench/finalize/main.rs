@@ -19,6 +19,8 @@ use support::sandbox::Sandbox;
 
 const RUNS: usize = 3;
 
+const RIPGREP_CPU_S: f64 = 70.0;
+
 /// Resident memory differs by this much between runs of the same work.
 const MEMORY_NOISE: f64 = 1.05;
 
@@ -65,12 +67,13 @@ fn whole_share(sandbox: &Sandbox) -> (i64, f64) {
 /// Our CPU time from a raw log to a printed report, as a share of perf's.
 fn share_of_perf() -> f64 {
     let sandbox = Sandbox::new();
-    let work = format!("for turn in $(seq 45); do {} > /dev/null; done", RIPGREP.command);
+    sandbox.script(RIPGREP.prepare);
+    // It searches the tests, so a turn grows with them.
+    let turns = (RIPGREP_CPU_S / Cost::of(&sandbox, RIPGREP.command).cpu_s).ceil();
+    let work = format!("for turn in $(seq {turns}); do {} > /dev/null; done", RIPGREP.command);
     std::fs::write(sandbox.path("work"), work).unwrap();
-    sandbox.script(&format!(
-        "{}; fleetprof record -q --no-finalize -o out -- sh work",
-        RIPGREP.prepare
-    ));
+    sandbox
+        .script("fleetprof record -q --no-finalize -o out -- sh work; fleetprof finalize -q out");
     sandbox.script(
         "perf record -q -e cpu-clock -F 999 --call-graph dwarf,16384 -o perf.data -- sh work",
     );
