@@ -34,5 +34,5 @@ pub use markers::{LIBRARY_VARIABLE, install_library, is_invited};
 pub use session::replay_rings;
 pub use signals::{Signals, StopSignals};
 pub use spool::{Sealer, Spool, Unsealed};
-pub use target::{Family, become_program, find_program};
+pub use target::{Family, become_program, find_program, keep_signal_dispositions};
 pub use visitor::run_if_started_by_fleetprof;

@@ -1,4 +1,4 @@
-//! What `fleetprof exec` needs in order to leave no trace on the program that it becomes.
+//! Starting and becoming programs without leaving a trace of fleetprof on them.
 
 #![expect(unsafe_code)]
 
@@ -43,6 +43,13 @@ pub fn become_program(command: &mut Command) -> io::Error {
         };
     }
     command.exec()
+}
+
+/// Makes the child start through `fork`. glibc's `posix_spawn` would leave its own two signals
+/// ignored there, and in every program that the child runs.
+pub fn keep_signal_dispositions(command: &mut Command) -> &mut Command {
+    // SAFETY: the closure does nothing.
+    unsafe { command.pre_exec(|| Ok(())) }
 }
 
 /// Batch systems send these to all of a job's steps or processes, to warn of its time limit.

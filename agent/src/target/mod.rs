@@ -14,7 +14,8 @@ pub use attach::{Finder, Findings, finder};
 pub use containers::{Containers, Residence};
 pub use family::Family;
 pub use handover::{
-    become_program, close_inherited_descriptors, ignore_job_warnings, spawn_detached,
+    become_program, close_inherited_descriptors, ignore_job_warnings, keep_signal_dispositions,
+    spawn_detached,
 };
 pub use launch::{HeldCommand, Launch};
 pub use program::find_program;

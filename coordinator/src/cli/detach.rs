@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
+use fleetprof_agent::keep_signal_dispositions;
 use fleetprof_shared::problem::OWN_FAILURE;
 use rustix::stdio::{dup2_stderr, dup2_stdout};
 
@@ -18,7 +19,9 @@ pub fn run() -> Result<u8> {
     let mut command = Command::new(std::env::current_exe()?);
     command.args(words.next()).arg(DETACHED_FLAG).args(words);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let mut child = command.spawn().context("cannot start the background process")?;
+    let mut child = keep_signal_dispositions(&mut command)
+        .spawn()
+        .context("cannot start the background process")?;
     let (mut stdout, mut stderr) =
         child.stdout.take().zip(child.stderr.take()).context("it has no pipes")?;
     io::copy(&mut stderr, &mut io::stderr())?;

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
+use fleetprof_agent::keep_signal_dispositions;
 use fleetprof_shared::names::{NodeName, own_node_name};
 use fleetprof_shared::ticket::{Role, Ticket};
 use tokio::time::{Duration, Instant, sleep};
@@ -45,7 +46,9 @@ impl Children {
             } else {
                 agent.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
             }
-            let child = agent.spawn().context("cannot start an agent; check `ulimit -u`")?;
+            let child = keep_signal_dispositions(&mut agent)
+                .spawn()
+                .context("cannot start an agent; check `ulimit -u`")?;
             this.0.push((name.parse().map_err(anyhow::Error::msg)?, child));
         }
         Ok(this)

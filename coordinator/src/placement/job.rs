@@ -6,7 +6,7 @@ use std::process::Stdio;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use fleetprof_agent::{Family, Signals, find_program};
+use fleetprof_agent::{Family, Signals, find_program, keep_signal_dispositions};
 use fleetprof_results::layout::{create_file, create_folder, logs_folder};
 use fleetprof_shared::batch::Pid;
 use fleetprof_shared::clock::node_now;
@@ -26,6 +26,7 @@ impl JobLauncher {
         let mut command = Command::new(find_program(&words[0].0, Path::new("."))?);
         command.arg0(&words[0]).args(&words[1..]);
         command.envs(JOB_VARIABLES.map(|name| (name, ticket.to_variable())));
+        keep_signal_dispositions(command.as_std_mut());
         Ok(Self(command))
     }
 
