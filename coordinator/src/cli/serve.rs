@@ -13,7 +13,7 @@ use crate::server::standing::serve;
 
 pub async fn run(args: ServeArgs) -> Result<()> {
     match args.into_task()? {
-        Task::Serve(settings) => serve(settings).await,
+        Task::Serve(settings) => serve(*settings).await,
         Task::PrintTicket { state, role } => print_ticket(&state, role),
     }
 }

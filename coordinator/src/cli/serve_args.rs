@@ -61,6 +61,10 @@ pub struct ServeArgs {
     /// Let --publish ask this machine's metadata service for credentials, if it is given none
     #[arg(long)]
     instance_credentials: bool,
+    // An agent learns of a restart at its next keep-alive, and dials within a second of that. The
+    // tests allow longer, so that a busy machine cannot decide their outcome.
+    #[arg(long, hide = true, default_value = "6s", value_parser = units::duration)]
+    reconnect_grace: Duration,
     /// Print the ticket that an earlier or running `serve` wrote, and exit
     #[arg(long, value_name = "ROLE", value_parser = role())]
     print_ticket: Option<Role>,
@@ -74,7 +78,7 @@ fn node_count(text: &str) -> Result<usize, String> {
 }
 
 pub enum Task {
-    Serve(Settings),
+    Serve(Box<Settings>),
     PrintTicket { state: PathBuf, role: Role },
 }
 
@@ -94,16 +98,17 @@ impl ServeArgs {
         let state = state.ok_or_else(|| file.missing("state", "DIR"))?;
         Ok(match self.print_ticket {
             Some(role) => Task::PrintTicket { state, role },
-            None => Task::Serve(Settings {
+            None => Task::Serve(Box::new(Settings {
                 state,
                 listen: listen.ok_or_else(|| file.missing("listen", "ADDR"))?,
                 advertise: if self.advertise.is_empty() { advertise } else { self.advertise },
                 metrics,
                 forget_after,
                 max_nodes,
+                reconnect_grace: self.reconnect_grace,
                 agent_ticket,
                 publish,
-            }),
+            })),
         })
     }
 }

@@ -79,7 +79,11 @@ struct Saved {
 }
 
 impl Fleet {
-    pub fn open(path: PathBuf, most_nodes: Option<usize>) -> Result<Self> {
+    pub fn open(
+        path: PathBuf,
+        most_nodes: Option<usize>,
+        reconnect_grace: Duration,
+    ) -> Result<Self> {
         let bytes = read_if_present(&path)?.unwrap_or_else(|| b"{}".to_vec());
         let saved: BTreeMap<NodeName, SavedNode> =
             serde_json::from_slice(&bytes).with_context(|| {
@@ -91,7 +95,7 @@ impl Fleet {
         let departed = saved.iter().filter_map(|(name, it)| Some((name.clone(), it.departed_ns?)));
         let present = saved.iter().filter(|(_, it)| it.departed_ns.is_none());
         Ok(Self {
-            returns: Returns::expect(present.map(|(name, _)| name.clone())),
+            returns: Returns::expect(present.map(|(name, _)| name.clone()), reconnect_grace),
             departures: Mutex::new(Departures::restore(departed)),
             known: Mutex::new(saved.into_iter().map(|(name, it)| (name, it.node)).collect()),
             links: Mutex::default(),

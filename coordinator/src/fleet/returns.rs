@@ -7,9 +7,6 @@ use fleetprof_shared::names::NodeName;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
-/// An agent learns of the restart at its next keep-alive, and dials within a second of that.
-const PATIENCE: Duration = Duration::from_secs(6);
-
 #[derive(Default)]
 pub struct Returns {
     awaited: watch::Sender<HashSet<NodeName>>,
@@ -17,11 +14,8 @@ pub struct Returns {
 }
 
 impl Returns {
-    pub fn expect(names: impl Iterator<Item = NodeName>) -> Self {
-        Self {
-            awaited: watch::Sender::new(names.collect()),
-            until: Some(Instant::now() + PATIENCE),
-        }
+    pub fn expect(names: impl Iterator<Item = NodeName>, grace: Duration) -> Self {
+        Self { awaited: watch::Sender::new(names.collect()), until: Some(Instant::now() + grace) }
     }
 
     pub fn connected(&self, name: &NodeName) {
@@ -34,6 +28,9 @@ impl Returns {
         let names = names();
         let are_back =
             |awaited: &HashSet<NodeName>| !names.iter().any(|name| awaited.contains(name));
+        if !are_back(&self.awaited.borrow()) {
+            tracing::info!("a new recording is waiting for its agents to dial again");
+        }
         let _ = timeout_at(until, self.awaited.subscribe().wait_for(are_back)).await;
     }
 }

@@ -26,6 +26,8 @@ pub struct Settings {
     pub metrics: Option<SocketAddr>,
     pub forget_after: Option<Duration>,
     pub max_nodes: Option<usize>,
+    /// How long after the start a new recording waits for known agents to dial again.
+    pub reconnect_grace: Duration,
     pub agent_ticket: Option<PathBuf>,
     pub publish: Option<publishing::Settings>,
 }
@@ -65,7 +67,7 @@ pub async fn serve(settings: Settings) -> Result<()> {
     let coordinator = Coordinator::start(
         settings.listen,
         Credentials::load_or_create(&state)?,
-        Fleet::open(state.join("nodes.json"), settings.max_nodes)?,
+        Fleet::open(state.join("nodes.json"), settings.max_nodes, settings.reconnect_grace)?,
         Store::Many(results),
         BinaryCache::open_folder(state.join("binaries"))?,
         Audit::in_state(&state),
