@@ -104,7 +104,7 @@ impl Norms {
             functions: functions.into_iter().map(|f| (f, high(&|it| it.under(f)))).collect(),
             waiting: low(&Account::waiting_for_others),
             cpu: low(&Account::cpu),
-            ready: low(&|it| it.waiting_for_others() + it.queued).with_most_spread(),
+            ready: low(&|it| it.waiting_for_others() + it.queued),
             blocked: high(&|it| it.blocked),
             queued: high(&|it| it.queued),
             sites: sites.into_iter().map(|site| (site, at_site(site))).collect(),

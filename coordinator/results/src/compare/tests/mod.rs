@@ -123,20 +123,19 @@ fn a_member_that_sleeps_is_known_by_the_others_waiting() {
     };
     check(4, measured, &["2 Blocked load"]);
     // Without privileges a wait has no stack, and each rank has two idle helper threads.
-    let others_yield = |fleet: &mut Fleet| {
-        (0..4).for_each(|it| fleet.add(it, IN_MPI, 25.0));
-        for (member, queued) in [4000.0, 4000.0, 1000.0, 4000.0].into_iter().enumerate() {
-            fleet.add_during(member, State::Queued, "[unknown]:[unknown]", queued, 0..10);
-            fleet.add_during(
-                member,
-                State::Blocked,
-                "[unknown]:[unknown]",
-                24_000.0 - queued,
-                0..10,
-            );
-        }
-    };
-    check(4, others_yield, &["2 Blocked -"]);
+    // Other work on the node adds the same time in the run queue to every rank.
+    for crowding in [0.0, 5500.0] {
+        let others_yield = |fleet: &mut Fleet| {
+            (0..4).for_each(|it| fleet.add(it, IN_MPI, 25.0));
+            for (member, queued) in [4000.0, 4000.0, 1000.0, 4000.0].into_iter().enumerate() {
+                let mut add =
+                    |state, ms| fleet.add_during(member, state, "[unknown]:[unknown]", ms, 0..10);
+                add(State::Queued, queued + crowding);
+                add(State::Blocked, 24_000.0 - queued);
+            }
+        };
+        check(4, others_yield, &["2 Blocked -"]);
+    }
     // Threads that wait for each other say nothing about another node.
     let in_openmp = |fleet: &mut Fleet| {
         (1..4).for_each(|it| fleet.add(it, "libgomp.so.1:gomp_barrier_wait", 3000.0))
