@@ -10,6 +10,9 @@ use fleetprof_shared::threads::lock;
 
 const BLOCK_SYMBOLS: usize = 128;
 
+/// The kernel prints each address at the full width of a pointer.
+const ADDRESS_DIGITS: usize = 2 * size_of::<usize>();
+
 static KEPT: Mutex<Option<Arc<Table>>> = Mutex::new(None);
 
 #[derive(Default)]
@@ -88,13 +91,21 @@ impl Table {
     }
 }
 
+/// From a line `ADDRESS KIND NAME`, with a tab and `[MODULE]` after a module's symbol.
 fn code_symbol(line: &[u8]) -> Option<(u64, &[u8])> {
-    let mut words = line.split(u8::is_ascii_whitespace);
-    let (address, kind, name) = (words.next()?, words.next()?, words.next()?);
+    let (address, [b' ', kind, b' ', rest @ ..]) = line.split_at_checked(ADDRESS_DIGITS)? else {
+        return None;
+    };
+    let name = match rest.trim_ascii_end() {
+        in_module @ [.., b']'] => in_module.split(|byte| *byte == b'\t').next()?,
+        name => name,
+    };
     // On aarch64 the end of the text can count as data.
-    let is_code = matches!(kind, b"t" | b"T" | b"w" | b"W") || name == b"_etext";
+    if !matches!(kind, b't' | b'T' | b'w' | b'W') && name != b"_etext" {
+        return None;
+    }
     let address = u64::from_str_radix(str::from_utf8(address).ok()?, 16).ok()?;
-    (is_code && address != 0 && !name.is_empty()).then_some((address, name))
+    (address != 0 && !name.is_empty()).then_some((address, name))
 }
 
 fn extents(loaded_modules: &str) -> Vec<(String, Range<u64>)> {
@@ -112,8 +123,15 @@ mod tests {
 
     #[test]
     fn a_symbol_names_only_its_own_part_of_the_kernel() {
-        let kallsyms = "100 T _stext\n100 T first\n180 t second\n1c0 D data\n200 D _etext\n\
-                        900 t in_module\t[ext4]\n";
+        let lines = [
+            "100 T _stext",
+            "100 T first",
+            "180 t second",
+            "1c0 D data",
+            "200 D _etext",
+            "900 t in_module\t[ext4]",
+        ];
+        let kallsyms = String::from_iter(lines.map(|line| format!("0000000000000{line}\n")));
         let table = Table::parse(kallsyms.as_bytes(), extents("ext4 256 1 - Live 0x900\n"));
         let found = [0x108, 0x1d0, 0x250, 0x910, 0xa00].map(|address| table.find(address));
         let named = |name: &str, offset| Some((name.to_owned(), offset));
@@ -126,8 +144,13 @@ mod tests {
     #[test]
     fn symbols_are_found_in_every_block_whatever_their_order() {
         // Among these addresses are some with the byte of a newline.
-        let symbols = (1..=1000).rev().map(|number| format!("{:x} t f{number}\n", number * 10));
-        let kallsyms = format!("a T _stext\nffff T _etext\n{}", String::from_iter(symbols));
+        let symbols = (1..=1000).rev().map(|number| format!("{:016x} t f{number}\n", number * 10));
+        let kallsyms = format!(
+            "{:016x} T _stext\n{:016x} T _etext\n{}",
+            0xa,
+            0xffff,
+            String::from_iter(symbols)
+        );
         let table = Table::parse(kallsyms.as_bytes(), Vec::new());
         for address in 10..10_010 {
             assert_eq!(table.find(address), Some((format!("f{}", address / 10), address % 10)));
