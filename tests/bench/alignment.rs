@@ -1,20 +1,16 @@
 //! How closely four nodes with clocks hours apart agree, beside perf started from a shell loop.
 //! Run it with `cargo bench --bench alignment`.
 
-#[allow(dead_code, reason = "the system tests use the rest")]
-#[path = "../system/support/mod.rs"]
-mod support;
-
 use std::process::ExitCode;
 use std::time::Duration;
 
-use support::alignment::{bias_ns, can_skew_clocks, record_slots, skewed_fleet};
-use support::machine_has;
+use support::alignment::{bias_ns, record_slots, skewed_fleet};
+use support::measure::{judge, sized};
+use support::needs;
 use support::sandbox::Sandbox;
 
 const RUNS: usize = 5;
 const WINDOW: Duration = Duration::from_secs(5);
-const TARGET_US: f64 = 50.0;
 
 fn spread(values: &[f64]) -> f64 {
     values.iter().copied().fold(f64::MIN, f64::max)
@@ -39,14 +35,11 @@ fn perf_start_spread(sandbox: &Sandbox) -> f64 {
 }
 
 fn main() -> ExitCode {
-    if !can_skew_clocks() {
-        return ExitCode::FAILURE;
-    }
     let sandbox = Sandbox::new();
     let _fleet = skewed_fleet(&sandbox);
     let mut disagreements = Vec::new();
-    for run in 0..RUNS {
-        let (tables, _) = record_slots(&sandbox, &format!("run{run}"), WINDOW);
+    for run in 0..sized(RUNS, 1) {
+        let (tables, _) = record_slots(&sandbox, &format!("run{run}"), sized(WINDOW, WINDOW / 10));
         let biases: Vec<f64> =
             tables.nodes.iter().map(|node| bias_ns(&tables, &node.node).0 as f64 / 1e3).collect();
         let bounds: Vec<f64> =
@@ -56,16 +49,12 @@ fn main() -> ExitCode {
     }
     let worst = disagreements.iter().copied().fold(0.0, f64::max);
     println!(
-        "fleetprof: nodes disagree by {:.1} µs (median), {worst:.1} µs (worst); target {TARGET_US}",
+        "fleetprof: nodes disagree by {:.1} µs (median), {worst:.1} µs (worst)",
         median(disagreements)
     );
-    if machine_has("perf, for the comparison", "perf --version") {
-        sandbox.build("split", &[]);
-        let spreads = (0..RUNS).map(|_| perf_start_spread(&sandbox)).collect();
-        println!(
-            "perf from a shell loop: recorders start {:.0} µs apart (median)",
-            median(spreads)
-        );
-    }
-    if worst <= TARGET_US { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    needs::tool("perf, for the comparison", "perf --version");
+    sandbox.build("split", &[]);
+    let spreads = (0..sized(RUNS, 1)).map(|_| perf_start_spread(&sandbox)).collect();
+    println!("perf from a shell loop: recorders start {:.0} µs apart (median)", median(spreads));
+    judge(&vec![("nodes agree to 50 µs", worst <= 50.0)])
 }

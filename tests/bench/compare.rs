@@ -1,14 +1,10 @@
 //! `compare` on 1,000 nodes and 100 million samples, beside DuckDB, and the other analyses there.
-//! Run it with `cargo bench --bench compare`, after `tests/setup`.
+//! Run it with `cargo bench --bench compare`, after `tests/setup bench`.
 
-mod measure;
-#[allow(dead_code, reason = "the system tests use the rest")]
-#[path = "../system/support/mod.rs"]
-mod support;
-
-use measure::measure;
+use support::measure::{measure, sized};
+use support::needs;
 use support::sandbox::Sandbox;
-use support::synthetic::Fleet;
+use support::synthetic::{Fleet, node_name};
 
 const STACKS: usize = 20_000;
 
@@ -29,13 +25,19 @@ const QUERIES: [(&str, &str); 2] = [
 ];
 
 fn main() {
-    let mut fleet = Fleet::new(1000, 100, STACKS);
+    needs::tool(
+        "DuckDB and GNU time",
+        "$TOOLS/venv/bin/python -c 'import duckdb' && /usr/bin/time true",
+    );
+    let (nodes, seconds) = sized((1000, 100), (8, 10));
+    let mut fleet = Fleet::new(nodes, seconds, sized(STACKS, 100));
     time(&fleet.in_sandbox(), "a balanced fleet", "fleetprof compare out --check");
 
-    fleet.extras = vec![(617, 40..70, "_start;main;step;verify".into(), 0.2)];
+    let (outlier, from, to) = (nodes * 617 / 1000, seconds * 4 / 10, seconds * 7 / 10);
+    fleet.extras = vec![(outlier, from..to, "_start;main;step;verify".into(), 0.2)];
     let sandbox = fleet.in_sandbox();
     time(&sandbox, "one outlier", "fleetprof compare out");
-    assert!(sandbox.read("printed").starts_with("cn0617 runs verify"));
+    assert!(sandbox.read("printed").starts_with(&format!("{} runs verify", node_name(outlier))));
     for (title, query) in QUERIES {
         let python = "import duckdb, sys; duckdb.sql('create table sums as ' + sys.argv[1])";
         let [python, query] = [python, query].map(|it| shlex::try_quote(it).unwrap());
@@ -45,7 +47,7 @@ fn main() {
             &format!("$TOOLS/venv/bin/python -c {python} {query}"),
         );
     }
-    let diff = "diff out --before time=..40s --after time=40s..";
+    let diff = &format!("diff out --before time=..{from}s --after time={from}s..");
     for command in ["report out", "report out --top-down", diff, "view out -o page.html"] {
         time(&sandbox, command, &format!("fleetprof {command}"));
     }

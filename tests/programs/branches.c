@@ -12,7 +12,9 @@
 #include "spin.h"
 
 #define LEVELS 12
+#ifndef ROUNDS
 #define ROUNDS 150
+#endif
 #define PATHS_A_TURN 1024
 #define MOST_TWINS 8
 

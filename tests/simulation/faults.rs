@@ -3,6 +3,8 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Mutex;
+use std::thread;
 
 use fleetprof::api::Control;
 use fleetprof::finalize::{Settings, finalize};
@@ -70,8 +72,8 @@ fn write_result(
 }
 
 /// Only the coordinator's own failure before the start may leave no result.
-fn check(world: &World, seen: &mut BTreeMap<&'static str, usize>) {
-    let mut note = |what, count: usize| *seen.entry(what).or_default() += count;
+fn check(world: &World, seen: &Mutex<BTreeMap<&'static str, usize>>) {
+    let note = |what, count: usize| *seen.lock().unwrap().entry(what).or_default() += count;
     let seed = world.seed;
     assert!(world.nodes.iter().all(|node| node.launches <= 1), "seed {seed} launches twice");
     assert!(!world.nodes.iter().any(Node::holds_recording), "seed {seed} leaves a spool");
@@ -154,9 +156,18 @@ fn balance(
 #[test]
 fn through_any_faults_each_sample_is_stored_once_or_accounted_for() {
     let count = std::env::var("SCHEDULES").map_or(SCHEDULES, |count| count.parse().unwrap());
-    let mut seen = BTreeMap::new();
     let first = std::env::var("FIRST_SEED").map_or(0, |seed| seed.parse().unwrap());
-    (first..first + count).for_each(|seed| check(&troubled(seed).run_to_end(), &mut seen));
+    let (seeds, seen) = (Mutex::new(first..first + count), Mutex::new(BTreeMap::new()));
+    let next_seed = || seeds.lock().unwrap().next();
+    let run = || {
+        while let Some(seed) = next_seed() {
+            check(&troubled(seed).run_to_end(), &seen);
+        }
+    };
+    thread::scope(|scope| {
+        (0..thread::available_parallelism().unwrap().get()).for_each(|_| drop(scope.spawn(run)))
+    });
+    let seen = seen.into_inner().unwrap();
     println!("{count} schedules: {seen:#?}");
     assert!(seen.len() == 6 && seen.values().all(|count| *count > 0), "{seen:?}");
 }

@@ -2,9 +2,10 @@
 
 use std::fs;
 
-use crate::support::fleet::{TICKET, fleet, start_agent};
-use crate::support::process::{Finished, Running};
-use crate::support::sandbox::{FLEETPROF, Sandbox};
+use support::fleet::{TICKET, fleet, start_agent};
+use support::paths::fleetprof_binary;
+use support::process::{Finished, Running};
+use support::sandbox::Sandbox;
 
 #[track_caller]
 fn assert_refused(sandbox: &Sandbox, run: Finished, status: i32, cause: &str, fix: &str) {
@@ -120,7 +121,10 @@ fn perf_events_are_denied() {
     let sandbox = Sandbox::new();
     sandbox.build("deny_perf", &[]);
     let run = Running::start(
-        sandbox.command("./deny_perf").args([FLEETPROF, "record", "--", "touch", "launched"]),
+        sandbox
+            .command("./deny_perf")
+            .arg(fleetprof_binary())
+            .args(["record", "--", "touch", "launched"]),
     )
     .finish();
     assert_refused(&sandbox, run, 125, "perf events are denied", "CAP_");

@@ -4,10 +4,10 @@ use std::fs;
 
 use rustix::process::Signal;
 
-use crate::support::fleet::{detach, fetch, fleet, join};
-use crate::support::results::Tables;
-use crate::support::sandbox::Sandbox;
-use crate::support::{assert_near, wait_until};
+use support::fleet::{detach, fetch, fleet, join};
+use support::results::Tables;
+use support::sandbox::Sandbox;
+use support::{assert_near, wait_until};
 
 const FAST: &str = "-F 4999 --stacks fp";
 

@@ -1,123 +1,19 @@
-//! `compare`, on real jobs with a known straggler, and on made-up fleets for what this machine lacks.
+//! `compare`, on local nodes, and on made-up fleets for what this machine lacks.
 
 use fleetprof_results::tables::CounterRow;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::jobs::OPEN_MPI;
-use crate::support::assert_near;
-use crate::support::cluster::Cluster;
-use crate::support::machine_has;
-use crate::support::process::{Finished, assert_line, column};
-use crate::support::sandbox::Sandbox;
-use crate::support::synthetic::{Fleet, START_NS, node_name};
-
-/// `straggler.c` works for 20 ms in each.
-const STEPS: u32 = 100;
+use support::assert_near;
+use support::comparisons::{findings, seconds};
+use support::process::{assert_line, column};
+use support::sandbox::Sandbox;
+use support::synthetic::{Fleet, START_NS, node_name};
 
 const PROGRAM: [(&str, f64); 3] =
     [("main;solve;sweep", 0.5), ("main;solve;pivot", 0.3), ("main;save", 0.2)];
 
-/// Records four ranks as an ordinary user.
-fn record_job(options: &str, arguments: &str) -> Option<(Cluster, Finished)> {
-    record_job_with(options, "", arguments)
-}
-
-fn record_job_with(options: &str, mpi: &str, arguments: &str) -> Option<(Cluster, Finished)> {
-    let cluster =
-        Cluster::new(0).filter(|_| machine_has("Open MPI", "command -v mpicc.openmpi"))?;
-    cluster.compile("mpicc.openmpi", "straggler.c", &["-O2"]);
-    let job = format!("{OPEN_MPI} {mpi} -n 4 fleetprof exec ./straggler {arguments}");
-    let record =
-        cluster.start(&format!("record --job {options} -o out -- {job}")).finish_slowly().exits(0);
-    Some((cluster, record))
-}
-
-/// Each as `MEMBER KIND FUNCTION`.
-fn findings(comparison: &Value) -> Vec<String> {
-    let [members, kinds, functions] =
-        ["member", "kind", "function"].map(|it| column(&comparison["outliers"], it));
-    members.iter().zip(kinds).zip(functions).map(|((a, b), c)| format!("{a} {b} {c}")).collect()
-}
-
-fn seconds(value: &Value) -> f64 {
-    value.as_f64().unwrap() / 1e9
-}
-
 #[test]
-fn a_rank_with_an_extra_function_is_named_and_those_that_spin_for_it_are_not() {
-    let Some((cluster, record)) = record_job("", &format!("extra {STEPS}")) else { return };
-    let comparison = cluster.json("compare out");
-    assert_eq!(findings(&comparison), ["2 extra verify_grid"], "{comparison:#}");
-    let outlier = &comparison["outliers"][0];
-    assert_near(seconds(&outlier["excess_ns"]), 1.2, 0.25);
-    assert_eq!((&outlier["callers"][0], &outlier["throughout"]), (&json!("main"), &json!(true)));
-    let waiting = Vec::from_iter((0..4).map(|it| seconds(&comparison["members"][it]["wait_ns"])));
-    assert!(
-        waiting[0] > 0.0 && comparison["members"][0]["wait_ns_by_runtime"]["MPI"].is_i64(),
-        "{waiting:?}"
-    );
-
-    let verdict = comparison["verdict"].as_str().unwrap();
-    assert!(
-        verdict.starts_with("Rank 2 (on ") && verdict.contains(") runs verify_grid"),
-        "{verdict}"
-    );
-    assert_eq!(record.stderr.lines().last(), Some(verdict));
-    cluster.run("compare out --check").exits(1);
-    cluster.run("compare out --check --rank 0,1,3").exits(0);
-    cluster.run("compare out --rank 9").exits(2).says("those from 0 to 3");
-    assert_line(
-        &cluster.run("compare out").lines_within(80),
-        r"function verify_grid \(straggler\)",
-    );
-}
-
-#[test]
-fn a_rank_that_does_more_in_one_function_is_named_with_the_time() {
-    let Some((cluster, _)) = record_job("", "more 200 120 199") else { return };
-    let comparison = cluster.json("compare out");
-    assert_eq!(findings(&comparison), ["2 more residual"], "{comparison:#}");
-    let outlier = &comparison["outliers"][0];
-    assert_near(seconds(&outlier["excess_ns"]), 0.96, 0.3);
-    assert_eq!(outlier["throughout"], false, "{outlier:#}");
-    let start = seconds(&outlier["start_ns"]) - seconds(&comparison["start_ns"]);
-    assert!(start > 2.0, "the first 120 steps alone take 2.4 s: {outlier:#}");
-}
-
-#[test]
-fn a_rank_that_is_slower_in_everything_gets_one_finding() {
-    let Some((cluster, _)) = record_job("", &format!("slower {STEPS}")) else { return };
-    let comparison = cluster.json("compare out");
-    let outliers = &comparison["outliers"];
-    assert_eq!(
-        [column(outliers, "member"), column(outliers, "kind")],
-        [["2"], ["slower"]],
-        "{comparison:#}"
-    );
-    assert_near(seconds(&outliers[0]["excess_ns"]), 1.4, 0.25);
-}
-
-#[test]
-fn a_rank_that_sleeps_is_blocked_with_or_without_waits() {
-    let waits = "--collect hotspots,waits";
-    for (options, yields) in [("", 0), (waits, 0), (waits, 1)] {
-        let mpi = format!("--mca mpi_yield_when_idle {yields}");
-        let Some((cluster, _)) = record_job_with(options, &mpi, "asleep 50") else { return };
-        let comparison = cluster.json("compare out");
-        assert!(
-            matches!(&findings(&comparison)[..], [it] if it.starts_with("2 blocked ")),
-            "{comparison:#}"
-        );
-        let outlier = &comparison["outliers"][0];
-        assert_eq!(outlier["event"].is_null(), options.is_empty());
-        if !options.is_empty() {
-            assert_near(seconds(&outlier["excess_ns"]), 5.0, 0.3);
-        }
-    }
-}
-
-#[test]
-fn equal_ranks_and_equal_nodes_are_balanced() {
+fn equal_nodes_are_balanced() {
     let sandbox = Sandbox::new();
     sandbox.build("split", &[]);
     for nodes in [2, 4, 4] {
@@ -127,9 +23,6 @@ fn equal_ranks_and_equal_nodes_are_balanced() {
             .finish_slowly();
         record.exits(0).says(&format!("The {nodes} nodes are balanced"));
     }
-    let Some((cluster, _)) = record_job("", &format!("none {STEPS}")) else { return };
-    let comparison = cluster.json("compare out --check");
-    assert_eq!(comparison["status"], "balanced", "{comparison:#}");
 }
 
 #[test]

@@ -5,10 +5,11 @@ use std::fs;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::support::fleet::{TICKET, address_in, serve, start_agent, wait_for_online};
-use crate::support::process::Running;
-use crate::support::sandbox::{Sandbox, project};
-use crate::support::wait_until;
+use support::fleet::{TICKET, address_in, serve, start_agent, wait_for_online};
+use support::paths::project;
+use support::process::Running;
+use support::sandbox::Sandbox;
+use support::wait_until;
 
 fn write(sandbox: &Sandbox, name: &str, text: impl AsRef<[u8]>) {
     fs::create_dir_all(sandbox.path(name).parent().unwrap()).unwrap();

@@ -3,9 +3,9 @@
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::support::process::{Running, column, is_alive};
-use crate::support::sandbox::Sandbox;
-use crate::support::wait_until;
+use support::process::{Running, column, is_alive};
+use support::sandbox::Sandbox;
+use support::wait_until;
 
 /// Runs a control command from another folder, and returns the instant that all nodes accepted.
 #[track_caller]

@@ -1,9 +1,9 @@
 //! Inlined calls, lines and separate debug files. A bad file costs one warning, and never a wrong name.
 
-use crate::support::machine_has;
-use crate::support::process::column;
-use crate::support::results::Tables;
-use crate::support::sandbox::{Sandbox, project};
+use support::debug_info::{expect_inlined, expect_warnings};
+use support::process::column;
+use support::results::Tables;
+use support::sandbox::Sandbox;
 
 /// `separate NAME [FLAGS]` builds the stripped program NAME, and NAME.debug that it links to.
 const SEPARATE: &str = r#"separate() {
@@ -17,32 +17,6 @@ by_build_id() {
     mkdir -p $2/.build-id/${id%${id#??}}; mv $1.debug $2/.build-id/${id%${id#??}}/${id#??}.debug
 }"#;
 
-/// Checks that `spin_NAME` has its inlined calls, each at the line that the source has it on.
-#[track_caller]
-fn expect_inlined(tables: &Tables, name: &str) {
-    let function = format!("spin_{name}");
-    let samples = tables.expect(&[&function, "outer", "main"], "complete");
-    let in_burst: Vec<_> = samples.iter().filter(|sample| &*sample.function == "burst").collect();
-    assert!(in_burst.len() > samples.len() * 9 / 10, "{:?}", tables.callers(samples[0]));
-    let expected = [
-        ("burst", true, "turn"),
-        ("burn", true, "burst();"),
-        ("burn_as_told", true, "burn(strtod"),
-        (&function, false, "burn_as_told(how)"),
-        ("outer", false, "NAME(how);"),
-    ];
-    for (frame, (function, inlined, text)) in tables.frames_of(in_burst[0]).zip(expected) {
-        assert_eq!((&*frame.function, frame.inlined), (function, inlined));
-        let source =
-            std::fs::read_to_string(project().join(&**frame.file.as_ref().unwrap())).unwrap();
-        let line = source.lines().nth(frame.line.unwrap() as usize - 1).unwrap();
-        assert!(
-            line.contains(text) || line.contains("__asm__ volatile(\"\");"),
-            "{function} at {line}"
-        );
-    }
-}
-
 #[track_caller]
 fn expect_unnamed(tables: &Tables, module: &str) {
     let samples: Vec<_> =
@@ -54,18 +28,6 @@ fn expect_unnamed(tables: &Tables, module: &str) {
     // The C runtime's few functions around `main` have no unwind tables.
     let whole = samples.iter().filter(|sample| tables.status(sample) == "complete").count();
     assert!(whole + 2 >= samples.len(), "{whole} of {} are whole", samples.len());
-}
-
-#[track_caller]
-fn expect_warnings(tables: &Tables, expected: &[[&str; 2]]) {
-    let warnings = tables.warnings();
-    assert_eq!(warnings.len(), expected.len(), "{warnings:#?}");
-    for parts in expected {
-        assert!(
-            warnings.iter().any(|text| parts.iter().all(|part| text.contains(part))),
-            "{parts:?}: {warnings:#?}"
-        );
-    }
 }
 
 #[test]
@@ -82,26 +44,6 @@ fn inlined_calls_have_their_files_and_lines_and_the_report_can_rank_them() {
     ["plain", "zlib", "zstd"].into_iter().for_each(|name| expect_inlined(&tables, name));
     let top = |options| column(&sandbox.json(options)["functions"], "function").remove(0);
     assert_eq!([top("report out"), top("report out --inlined")], ["spin_plain", "burst"]);
-}
-
-#[test]
-fn inlined_cpp_functions_keep_their_scopes_even_with_internal_linkage() {
-    if !machine_has("a C++ compiler", "c++ --version") {
-        return;
-    }
-    let sandbox = Sandbox::new();
-    sandbox.script("c++ -O2 -g $SRC/local_names.cpp -o app; fleetprof record -o out -- ./app");
-    let tables = sandbox.tables("out");
-    let expected = [
-        "burst",
-        "burn",
-        "solver::(anonymous namespace)::Grid::relax",
-        "main::{unnamed type}::operator()",
-        "main",
-    ];
-    // An interrupt leaves the kernel's frames on top of some samples.
-    let sample = tables.samples.iter().find(|sample| &*sample.function == "burst").unwrap();
-    assert_eq!(tables.callers(sample)[..5], expected);
 }
 
 #[test]
@@ -147,38 +89,6 @@ fn a_separate_debug_file_is_found_beside_under_debug_and_by_build_id() {
 }
 
 #[test]
-fn the_distributions_debug_package_names_the_inside_of_libc() {
-    if !machine_has(
-        "libc6-dbg",
-        "dpkg-query -W -f '${db:Status-Status}' libc6-dbg | grep -qx installed",
-    ) {
-        return;
-    }
-    let sandbox = Sandbox::new();
-    sandbox.script("$CC $SRC/stacks.c -o stacks; fleetprof record -o out -- ./stacks libc");
-    let tables = sandbox.tables("out");
-    let sorter = tables.frames_of(tables.expect(&["compare"], "complete")[0]).nth(1).unwrap();
-    assert!(
-        sorter.function.contains("sort") && sorter.file.as_ref().unwrap().ends_with("sort.c"),
-        "{sorter:?}"
-    );
-}
-
-#[test]
-fn debug_info_that_dwz_has_moved_to_a_shared_file_is_followed() {
-    if !machine_has("dwz", "dwz --version") {
-        return;
-    }
-    let sandbox = Sandbox::new();
-    sandbox.script(
-        "for name in one two; do $CC -g -DNAME=spin_$name $SRC/named.c -o $name; done
-        dwz -m shared.debug -r one two; readelf -S one | grep -q gnu_debugaltlink
-        fleetprof record -o out -- ./one 0.1",
-    );
-    expect_inlined(&sandbox.tables("out"), "one");
-}
-
-#[test]
 fn a_stale_or_cut_debug_file_is_rejected_with_one_warning_and_own_symbols_are_used() {
     let sandbox = Sandbox::new();
     let summary = sandbox.script(&format!(
@@ -203,41 +113,6 @@ fn a_stale_or_cut_debug_file_is_rejected_with_one_warning_and_own_symbols_are_us
         ["/forged.debug", "another build"],
     ];
     expect_warnings(&tables, &[&rejected[..], &[["/cut.debug", "damaged or cut short"]]].concat());
-}
-
-#[test]
-fn mini_debug_info_names_static_functions_beside_the_exported_ones() {
-    if !machine_has("xz", "xz --version") {
-        return;
-    }
-    let sandbox = Sandbox::new();
-    sandbox.script(
-        "$CC -DLIBRARY -shared -fPIC $SRC/named.c -o lib.so; $CC $SRC/caller.c ./lib.so -o caller
-        objcopy --only-keep-debug lib.so mini; objcopy --strip-all --keep-symbol=spin_named mini; xz mini
-        objcopy --strip-all --add-section .gnu_debugdata=mini.xz lib.so
-        fleetprof record -o out -- ./caller 0.1",
-    );
-    sandbox.tables("out").expect(&["spin_named", "outer", "main"], "complete");
-}
-
-#[test]
-fn split_dwarf_gives_inlined_calls_when_present_and_otherwise_a_warning() {
-    if !machine_has("dwp", "dwp --version") {
-        return;
-    }
-    let sandbox = Sandbox::new();
-    sandbox.script(
-        "split() { $CC -g -gsplit-dwarf $2 -DNAME=spin_$1 -c $SRC/named.c -o $1.o; $CC $1.o -o $1; }
-        split loose; split packed -gdwarf-4; split moved; split gone
-        dwp -e packed -o packed.dwp; rm packed.dwo
-        mkdir far; mv moved.dwo far; cp loose.dwo gone.dwo
-        fleetprof record --search-dir far -o out -- ./loose 0.1 ./packed 0.1 ./moved 0.1 ./gone 0.1",
-    );
-    let tables = sandbox.tables("out");
-    ["loose", "packed", "moved"].into_iter().for_each(|name| expect_inlined(&tables, name));
-    let outer_only = tables.expect(&["spin_gone", "outer", "main"], "complete");
-    assert!(outer_only.iter().all(|sample| &*sample.function == "spin_gone"));
-    expect_warnings(&tables, &[["gone.dwo", "--search-dir"]]);
 }
 
 #[test]

@@ -2,10 +2,10 @@
 
 use serde_json::Value;
 
-use crate::support::assert_near;
-use crate::support::process::assert_line;
-use crate::support::sandbox::Sandbox;
-use crate::support::synthetic::Fleet;
+use support::assert_near;
+use support::process::assert_line;
+use support::sandbox::Sandbox;
+use support::synthetic::Fleet;
 
 /// Each node runs exactly these shares.
 fn steady(nodes: usize, seconds: i64, stacks: &[(&str, f64)]) -> Fleet {

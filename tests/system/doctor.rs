@@ -1,44 +1,13 @@
 //! `doctor`.
 
-use serde_json::Value;
-
-use crate::support::fleet::{TICKET, fleet, wait_for_online};
-use crate::support::sandbox::{FLEETPROF, Sandbox};
-
-fn check<'a>(checks: &'a Value, name: &str) -> &'a Value {
-    checks.as_array().unwrap().iter().find(|row| row["check"] == name).unwrap()
-}
-
-#[test]
-fn an_ordinary_user_is_told_the_least_change_for_each_lack() {
-    let sandbox = Sandbox::new();
-    let Some(run) = sandbox.run_unprivileged("doctor --format json") else { return };
-    let checks = run.json();
-    for name in ["hotspots", "software events", "waits, concurrency"] {
-        assert_eq!(
-            (&check(&checks, name)["works"], &check(&checks, name)["fix"]),
-            (&true.into(), &Value::Null)
-        );
-    }
-    for (name, fix) in
-        [("wait stacks", "paranoid=1"), ("whole CPUs", "paranoid=0"), ("call counts", "as root")]
-    {
-        assert!(check(&checks, name)["fix"].as_str().unwrap().contains(fix), "{checks:#}");
-    }
-    assert!(
-        sandbox
-            .run_unprivileged("doctor")
-            .unwrap()
-            .stdout
-            .contains("For kernel time, wait stacks: run `sudo sysctl")
-    );
-}
+use support::fleet::{TICKET, fleet, wait_for_online};
+use support::sandbox::Sandbox;
 
 #[test]
 fn it_opens_events_and_does_not_just_read_settings() {
     let sandbox = Sandbox::new();
     sandbox.build("deny_perf", &[]);
-    let denied = sandbox.shell(&format!("./deny_perf '{FLEETPROF}' doctor")).finish().exits(1);
+    let denied = sandbox.shell("./deny_perf \"$(command -v fleetprof)\" doctor").finish().exits(1);
     assert!(denied.stdout.lines().any(|line| line.starts_with("hotspots")
         && line.contains(" no ")
         && line.contains("seccomp")));

@@ -4,9 +4,8 @@ use std::collections::BTreeSet;
 
 use rustix::process::Signal;
 
-use crate::support::fleet::{TICKET, join, serve};
-use crate::support::sandbox::Sandbox;
-use crate::support::{is_at_usual_level, is_root, machine_has, wait_until};
+use support::sandbox::Sandbox;
+use support::wait_until;
 
 fn with_program() -> Sandbox {
     let sandbox = Sandbox::new();
@@ -79,24 +78,6 @@ fn several_events_are_sampled_at_once_and_never_added_together() {
     assert_eq!(units, ["count", "ns", "count"]);
     assert_eq!(report["profiles"][0]["functions"][0]["function"], "touch_pages");
     run.says("CPU time\n").says("Samples of minor\n");
-}
-
-#[test]
-fn tracepoints_are_counted_exactly_and_sampled_with_stacks() {
-    if !is_root() {
-        return;
-    }
-    let sandbox = with_program();
-    let events = "-e syscalls:sys_enter_getppid --count 'syscalls:sys_e*_getppid,syscalls:sys_enter_getppid'";
-    sandbox.run(&format!("record {events} -o out -- ./counted calls 1")).exits(0);
-    let tables = sandbox.tables("out");
-    let counts = ["enter_getppid", "exit_getppid", "enter_getppid#2"]
-        .map(|it| tables.count(&format!("syscalls:sys_{it}")));
-    assert_eq!((counts, tables.under("call").len(), tables.samples.len()), ([12; 3], 12, 12));
-    sandbox
-        .run("record --count sched:sched_swich -- true")
-        .exits(2)
-        .says("did you mean sched:sched_switch");
 }
 
 #[test]
@@ -193,76 +174,6 @@ fn a_mistake_or_an_event_that_no_node_has_fails_before_launch() {
         sandbox.run(&format!("record {options} -o out -- touch ran")).exits(2).says(cause);
         assert!(!sandbox.has("ran") && !sandbox.has("out"), "{options}");
     }
-}
-
-#[test]
-fn without_a_pmu_a_named_event_fails_and_a_preset_is_left_out_aloud() {
-    if !is_root() || !machine_has("sysfs", "test -d /sys/bus/event_source/devices") {
-        return;
-    }
-    let sandbox = Sandbox::new();
-    let hidden = |options: &str| {
-        let script = format!(
-            "mount -t tmpfs none /sys/bus/event_source/devices; exec fleetprof record {options} -o out -- touch ran"
-        );
-        sandbox.shell(&format!("unshare -m sh -c '{script}'")).finish().says("has no PMU")
-    };
-    for options in ["--event cycles", "--count faults,r01c7", "--collect flops"] {
-        hidden(options).exits(125);
-        assert!(!sandbox.has("ran"), "{options}");
-    }
-    hidden("-q --collect hotspots,uarch").exits(0).says("cannot measure uarch");
-    let uarch = sandbox.tables("out").event("uarch", "counted").clone();
-    assert!(&*uarch.status == "absent" && uarch.total.is_none() && sandbox.has("ran"));
-}
-
-#[test]
-fn a_node_without_the_event_is_named_and_the_others_count() {
-    if !is_root() || !is_at_usual_level() {
-        return;
-    }
-    let sandbox = Sandbox::new();
-    let _server = serve(&sandbox, "127.0.0.1:0");
-    let _agents = [("n1", ""), ("n2", "setpriv --bounding-set=-all")]
-        .map(|(name, wrapper)| join(&sandbox, wrapper, name, "--allow-launch"));
-    let run = sandbox
-        .run(&format!("record {TICKET} --all --count cs,faults -o out -- sleep 0.1"))
-        .exits(0);
-    let run = run
-        .says("n2: cannot measure cs: it is seen only with the kernel")
-        .says("n2: faults: user mode only");
-    assert!(
-        run.stderr.lines().any(|line| line.starts_with("cs ") && line.ends_with("absent")),
-        "{run:?}"
-    );
-    let tables = sandbox.tables("out");
-    let counted = Vec::from_iter(
-        tables.counters.iter().filter(|row| row.value > 0).map(|row| (&*row.node, &*row.event)),
-    );
-    assert!(counted.contains(&("n1", "cs")) && counted.contains(&("n2", "faults")));
-    assert!(!tables.counters.iter().any(|row| (&*row.node, &*row.event) == ("n2", "cs")));
-
-    let checks = sandbox.json(&format!("doctor {TICKET}"));
-    let kernel = checks.as_array().unwrap().iter().filter(|row| row["check"] == "kernel time");
-    assert_eq!(
-        Vec::from_iter(kernel.map(|row| format!("{} {}", row["node"], row["works"]))),
-        ["\"n1\" true", "\"n2\" false"]
-    );
-}
-
-/// On Linux 6.16 and 6.17 it can freeze the machine.
-#[test]
-fn no_collector_uses_the_refresh_ioctl() {
-    if !machine_has("strace", "strace -V") {
-        return;
-    }
-    let sandbox = Sandbox::new();
-    let options = "--collect hotspots,waits --count faults --window 0..0.1 --window 1..1.1 --kill";
-    sandbox.script(&format!(
-        "strace -f -e trace=ioctl -o calls fleetprof record {options} -- sleep 60"
-    ));
-    let calls = sandbox.read("calls");
-    assert!(calls.contains("PERF_EVENT_IOC_DISABLE") && !calls.contains("PERF_EVENT_IOC_REFRESH"));
 }
 
 #[test]

@@ -1,42 +1,15 @@
-//! `export`, read back by the programs that it is for.
+//! `export`: folded stacks and the Firefox Profiler's format. The interop tier has the other formats.
 
 mod firefox;
 mod output;
-mod pprof;
-mod tables;
 
 use fleetprof_results::TableWriter;
 use fleetprof_results::tables::{CPU_CLOCK, EventRow, MEASURED, OFF_CPU, SampleRow};
 
-use crate::support::readers::{Totals, reported, totals};
-use crate::support::sandbox::Sandbox;
-use crate::support::synthetic::{Fleet, node_name};
-
-/// As `hostile.c` has them.
-const FUNCTION: &str = "=it's;a,b 12";
-const THREAD: &str = "@\"x'\x1b[2J\n;";
-
-/// Two nodes, each a rank, with waits, and a mark from each as it ends.
-fn record_hostile(sandbox: &Sandbox, result: &str) {
-    sandbox.build("hostile", &["-g"]);
-    let command = "PMI_RANK=$FLEETPROF_NODE_INDEX ./hostile && fleetprof mark --name done made";
-    sandbox.script(&format!(
-        "fleetprof record -q --local-nodes 2 --collect hotspots,waits -o made -- sh -c '{command}'"
-    ));
-    std::fs::rename(sandbox.path("made"), sandbox.path(result)).unwrap();
-}
-
-fn hostile() -> Sandbox {
-    let sandbox = Sandbox::new();
-    record_hostile(&sandbox, "out");
-    sandbox
-}
-
-fn weight_where(samples: &[SampleRow], passes: impl Fn(&SampleRow) -> bool) -> i64 {
-    let weight = samples.iter().filter(|row| passes(row)).map(|row| row.weight).sum();
-    assert!(weight > 0);
-    weight
-}
+use support::hostile::{FUNCTION, hostile, weight_where};
+use support::readers::{Totals, reported, totals};
+use support::sandbox::Sandbox;
+use support::synthetic::{Fleet, node_name};
 
 /// By the first frame and the last.
 fn folded(sandbox: &Sandbox, options: &str) -> Totals {

@@ -4,14 +4,14 @@ use std::fs;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::support::fleet::{
+use support::fleet::{
     TICKET, address_in, detach, fetch, fleet, id_of, join, serve, spool_of, spooled_batches,
     wait_for_online,
 };
-use crate::support::process::{column, is_alive};
-use crate::support::relay::Relay;
-use crate::support::sandbox::Sandbox;
-use crate::support::wait_until;
+use support::process::{column, is_alive};
+use support::relay::Relay;
+use support::sandbox::Sandbox;
+use support::wait_until;
 
 #[test]
 fn a_coordinator_killed_mid_recording_carries_on_and_loses_nothing() {
@@ -161,8 +161,9 @@ fn a_late_node_reports_the_span_it_covered_and_a_restarted_one_does_not_launch_a
 fn samples_lost_to_a_stalled_agent_are_counted_even_at_the_very_end() {
     let sandbox = Sandbox::new();
     sandbox.build("split", &[]);
+    // On one CPU, since each has a ring that holds half a second.
     let mut record = sandbox.start(
-        "record --grace 5m -o out -- sh -c 'echo $PPID >agent; kill -STOP $PPID; ./split 1.5; touch over'",
+        "record --grace 5m -o out -- taskset 1 sh -c 'echo $PPID >agent; kill -STOP $PPID; ./split 1.5; touch over'",
     );
     wait_until("the command to end", || sandbox.has("over"));
     kill_process(

@@ -1,13 +1,12 @@
 //! `finalize`, `archive`, `--no-finalize` and `--discard-raw`.
 
+use std::path::Path;
+
 use rustix::process::Signal;
 
-use crate::support::sandbox::Sandbox;
-use crate::support::{fleet::fleet, is_root};
-
-/// `app` is stripped, and its debug file is in `far`.
-const STRIPPED: &str =
-    "mkdir far; $CC -g $SRC/named.c -o app; objcopy --only-keep-debug app far/app.dbg; strip app";
+use support::debug_info::STRIPPED;
+use support::fleet::fleet;
+use support::sandbox::Sandbox;
 
 #[test]
 fn finalize_gives_the_very_files_of_the_live_result() {
@@ -24,22 +23,20 @@ fn finalize_gives_the_very_files_of_the_live_result() {
 
 #[test]
 fn among_fifty_thousand_functions_each_inlined_call_has_its_own_line_with_no_outside_tool() {
-    const FUNCTIONS: usize = 50_000;
     let sandbox = Sandbox::new();
-    let mut source = "static inline __attribute__((always_inline)) void spin(void) { for (int n = 4000; n; n--); }\n".to_owned();
-    let lines = 2..FUNCTIONS + 2;
-    source.extend(lines.clone().map(|line| format!("void on_line_{line}(void) {{ spin(); }}\n")));
-    source += "void (*all[])(void) = {";
-    source.extend(lines.map(|line| format!("on_line_{line},")));
-    source += "0};\n#include <time.h>\n";
-    source +=
-        "int main(void) { while (clock() < 2000000) for (int at = 0; all[at]; at++) all[at](); }\n";
-    std::fs::write(sandbox.path("many.c"), source).unwrap();
-    let mut compiler = sandbox.shell("cc -g many.c -o many");
-    while !compiler.has_exited() {
-        std::thread::sleep(std::time::Duration::from_millis(100));
-    }
-    compiler.finish().exits(0);
+    let mut unit = "static inline __attribute__((always_inline)) void spin(void) { for (int n = 4000; n; n--); }\n".to_owned();
+    let names = Vec::from_iter((2..1002).map(|line| format!("unit_NN_line_{line}")));
+    unit.extend(names.iter().map(|name| format!("void {name}(void) {{ spin(); }}\n")));
+    unit += &format!("void unit_NN(void) {{ {}(); }}\n", names.join("(); "));
+    std::fs::write(sandbox.path("unit_NN.c"), unit).unwrap();
+    // Compiling them all would take a minute, so 50 units are copies of one's assembly.
+    sandbox.script(
+        r#"cc -g -S unit_NN.c
+        for number in $(seq 10 59); do sed s/unit_NN/unit_$number/g unit_NN.s > unit_$number.s; done
+        echo "$(seq -f 'void unit_%g(void);' 10 59) long clock(void);
+            int main(void) { while (clock() < 2000000) { $(seq -f 'unit_%g();' 10 59) } }" > many.c
+        cc -w many.c unit_[1-5]?.s -o many"#,
+    );
     sandbox.script("ours=$(command -v fleetprof); PATH=/nowhere $ours record -q -o out -- ./many");
 
     let tables = sandbox.tables("out");
@@ -49,8 +46,9 @@ fn among_fifty_thousand_functions_each_inlined_call_has_its_own_line_with_no_out
             && &*inner.function == "spin"
         {
             assert!(inner.inlined && inner.line == Some(1), "{inner:?}");
-            assert_eq!(*outer.function, format!("on_line_{}", outer.line.unwrap()));
-            callers.insert(outer.line);
+            let unit = Path::new(&**outer.file.as_ref().unwrap()).file_stem().unwrap().display();
+            assert_eq!(*outer.function, format!("{unit}_line_{}", outer.line.unwrap()));
+            callers.insert(&outer.function);
         }
     }
     assert!(callers.len() > 500, "{}", callers.len());
@@ -189,36 +187,4 @@ fn discard_raw_leaves_the_tables_alone_here_and_on_a_standing_coordinator() {
         );
     }
     sandbox.run("finalize out").exits(2).says("discarded");
-}
-
-#[test]
-fn an_archive_finalizes_where_there_is_no_binary_cache_or_debug_file() {
-    if !is_root() {
-        return;
-    }
-    let (sandbox, elsewhere) = (Sandbox::new(), Sandbox::new());
-    let packed = sandbox.script(&format!(
-        "{STRIPPED}; $CC -g -gsplit-dwarf -DNAME=spin_split -c $SRC/named.c; $CC named.o -o split; mv named.dwo far
-        fleetprof record -o out -- ./app 0.1 ./split 0.1; cp -r out before
-        fleetprof archive out --search-dir far; diff -r out before
-        fleetprof finalize out --search-dir far"
-    ));
-    assert_eq!(packed.stdout, "out.tar.gz\n");
-    sandbox.run("archive out").exits(2).says("never overwritten");
-    let expected = sandbox.tables("out");
-    assert!(expected.within("spin_split").iter().any(|sample| &*sample.function == "burst"));
-    std::fs::copy(sandbox.path("out.tar.gz"), elsewhere.path("out.tar.gz")).unwrap();
-    drop(sandbox);
-
-    // Without the journal and the tables, the names can come only from the packed files.
-    elsewhere.script(
-        "unshare --mount sh -ec '! test -d /usr/lib/debug || mount -t tmpfs none /usr/lib/debug
-            fleetprof finalize out.tar.gz
-            mkdir bare; tar -xzf out.tar.gz -C bare; rm -r bare/out/raw/names bare/out/frames; fleetprof finalize bare/out'",
-    );
-    assert_eq!(elsewhere.tables("out"), expected);
-    assert_eq!(elsewhere.tables("bare/out"), expected);
-    let cut = "head -c 5000 out.tar.gz > cut.tar.gz; fleetprof finalize cut.tar.gz";
-    elsewhere.shell(cut).finish().exits(2).says("cannot unpack cut.tar.gz");
-    assert!(!elsewhere.has("cut"));
 }

@@ -1,35 +1,11 @@
 //! `--keep-last` and `snapshot`.
 
-use std::collections::BTreeSet;
-use std::path::Path;
-
-use crate::jobs::{WAITING, with_mpi};
-use crate::support::cluster::Cluster;
-use crate::support::fleet::{TICKET, detach, fleet, id_of, spool_of};
-use crate::support::process::column;
-use crate::support::results::Tables;
-use crate::support::sandbox::Sandbox;
-use crate::support::{wait_for, wait_until};
-
-/// The batches of every recording under a folder.
-fn batches_in(folder: &Path) -> BTreeSet<String> {
-    let pattern = format!("{}/**/*.batch", folder.display());
-    glob::glob(&pattern).unwrap().flatten().map(|path| path.display().to_string()).collect()
-}
-
-/// Returns once all that the rings hold now has been evicted.
-fn wait_for_turnover(folder: &Path) {
-    let held = wait_for("a batch", || Some(batches_in(folder)).filter(|it| !it.is_empty()));
-    wait_until("the rings to turn over", || batches_in(folder).is_disjoint(&held));
-}
-
-#[track_caller]
-fn check_last_two_seconds(tables: &Tables) {
-    assert_eq!(tables.common_windows_ms(), [(0.0, 2000.0)]);
-    for node in &tables.nodes {
-        assert_eq!((node.lost_samples, node.samples > 0), (0, true), "{node:?}");
-    }
-}
+use support::fleet::{TICKET, detach, fleet, id_of, spool_of};
+use support::flight_recorder::{check_last_two_seconds, wait_for_turnover};
+use support::process::column;
+use support::programs::WAITING;
+use support::sandbox::Sandbox;
+use support::wait_until;
 
 #[test]
 fn two_snapshots_long_after_eviction_have_whole_named_stacks_and_recording_goes_on() {
@@ -83,25 +59,6 @@ fn a_node_that_is_away_is_missing_from_a_snapshot_and_the_others_are_whole() {
     let tables = sandbox.tables("out");
     assert_eq!(tables.node_statuses(), ["complete", "missing"]);
     assert_eq!(tables.ranks_in(&WAITING), ["- n1"]);
-}
-
-#[test]
-fn a_jobs_snapshot_has_its_ranks_after_their_arrival_was_evicted() {
-    let Some(cluster) = with_mpi(Cluster::new(0), "mpich") else { return };
-    let mut record = cluster.shell(
-        "mkdir spools; TMPDIR=$PWD/spools exec fleetprof record --job --keep-last 2s -o out -- \
-         mpiexec.mpich -n 2 fleetprof exec ./waiter",
-    );
-    wait_for_turnover(&cluster.path("spools"));
-    cluster.run("snapshot -o snapshot").exits(0);
-    cluster.touch("done");
-    record.finish().exits(0);
-    for tables in ["snapshot", "out"].map(|result| cluster.tables(result)) {
-        check_last_two_seconds(&tables);
-        assert_eq!(tables.ranks_in(&WAITING), ["0 head", "1 head"]);
-        assert_eq!([0, 1].map(|rank| tables.windows_of_rank(rank)), [[(0.0, 2000.0)]; 2]);
-    }
-    assert!(!cluster.has("out/.snapshots"));
 }
 
 #[test]

@@ -2,9 +2,10 @@
 
 use rustix::process::Signal;
 
-use crate::support::process::is_alive;
-use crate::support::sandbox::Sandbox;
-use crate::support::wait_until;
+use support::paths::search_path;
+use support::process::{Running, is_alive};
+use support::sandbox::Sandbox;
+use support::wait_until;
 
 #[test]
 fn the_exit_status_is_the_commands_and_the_profile_is_kept() {
@@ -27,7 +28,8 @@ fn the_exit_status_is_the_commands_and_the_profile_is_kept() {
 fn no_status_is_lost_among_two_hundred_commands_that_exit_at_once() {
     let sandbox = Sandbox::new();
     for run in 0..20 {
-        sandbox.run(&format!("record -q --local-nodes 10 -o out{run} -- /bin/true")).exits(0);
+        // With no samples, the ten agents do not each read the kernel's symbols.
+        sandbox.run(&format!("record -q -F 1 --local-nodes 10 -o out{run} -- /bin/true")).exits(0);
         let nodes = sandbox.tables(&format!("out{run}")).nodes;
         assert_eq!(Vec::from_iter(nodes.iter().map(|node| node.exit_code)), [Some(0); 10]);
     }
@@ -47,7 +49,7 @@ fn the_shortest_commands_and_recordings_still_run_once() {
     let sandbox = Sandbox::new();
     for options in ["", "--duration 1us"].repeat(8) {
         assert_eq!(
-            sandbox.run(&format!("record -q {options} -- echo ran")).exits(0).stdout,
+            sandbox.run(&format!("record -q -F 1 {options} -- echo ran")).exits(0).stdout,
             "ran\n"
         );
     }
@@ -62,11 +64,15 @@ printf '[%s]' "$@"; cat; cat <&7; ulimit -Sn; pwd; ls /proc/$$/fd; exec grep -E 
 END
         echo extra > seventh; ulimit -Sn 777; trap '' HUP
         set -- 'a b' '$(x)' '' "$(printf '\377')" --kill
-        # Tests in the background inherit an ignored SIGINT, and `record` always listens for it.
-        echo input | env --default-signal=INT sh probe "$@" 7< seventh > plain
-        echo input | env --default-signal=INT fleetprof record -- sh probe "$@" 7< seventh > profiled
+        echo input | sh probe "$@" 7< seventh > plain
+        echo input | fleetprof record -- sh probe "$@" 7< seventh > profiled
         diff -a plain profiled && grep -aq 777 profiled"#;
-    sandbox.shell(script).finish().exits(0);
+    sandbox.build("default_signals", &[]);
+    Running::start(
+        sandbox.command("./default_signals").args(["sh", "-c", script]).env("PATH", search_path()),
+    )
+    .finish()
+    .exits(0);
 
     let run = sandbox
         .run("record --local-nodes 3 -- sh -c 'echo $FLEETPROF_NODE_INDEX $FLEETPROF_NODE'")
@@ -136,25 +142,4 @@ fn sigterm_finishes_the_result_and_only_a_second_one_ends_the_command() {
     record.signal(Signal::TERM);
     record.finish().exits(143);
     assert!(!is_alive(&sandbox.read("command")));
-}
-
-#[test]
-fn kill_spares_a_stranger_that_has_the_pid_of_a_child_whose_exit_went_unseen() {
-    if !crate::support::is_root() {
-        return;
-    }
-    let sandbox = Sandbox::new();
-    // The command's child is pid 5000, and then so is a `sleep` that it has nothing to do with.
-    let take = "until echo 4999 > /proc/sys/kernel/ns_last_pid && sh -c '[ $$ = 5000 ] && echo $$ > $0 && exec $1'";
-    let script = format!("{take} first true; do :; done; sleep 100");
-    std::fs::write(sandbox.path("command"), script).unwrap();
-    let script = format!(
-        "fleetprof record --no-follow-children --kill -o out -- sh command & record=$!
-        until [ -s first ] && [ ! -d /proc/5000 ]; do sleep 0.1; done; sleep 0.1
-        ({take} second 'sleep 100'; do :; done) &
-        until [ -s second ]; do sleep 0.1; done
-        fleetprof stop out; wait $record; grep -qx sleep /proc/5000/comm"
-    );
-    std::fs::write(sandbox.path("inside"), script).unwrap();
-    sandbox.script("unshare --pid --fork --mount-proc sh -e inside");
 }

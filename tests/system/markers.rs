@@ -2,11 +2,10 @@
 
 use rustix::process::Signal;
 
-use crate::support::cgroup::Cgroup;
-use crate::support::itt::marked;
-use crate::support::results::Tables;
-use crate::support::sandbox::Sandbox;
-use crate::support::{assert_near, wait_until};
+use support::itt::marked;
+use support::results::Tables;
+use support::sandbox::Sandbox;
+use support::{assert_near, wait_until};
 
 /// Which spinners get samples.
 #[track_caller]
@@ -168,8 +167,8 @@ fn waits_are_gated_too_but_counters_are_not_and_the_report_says_so() {
 #[test]
 fn a_service_that_opted_in_is_seen_as_it_stands_by_one_recording_after_another() {
     let sandbox = marked();
-    let steps = "name=server pause flood=5000000 touch=1 a=2 resume task=serve b=3 /task pause touch=4 \
-                 a=5 resume c=done";
+    let steps = "name=server pause flood=5000000 touch=1 a=begin resume task=serve b=end /task pause touch=4 \
+                 a=again resume c=done";
     let service = sandbox.shell(&format!("exec fleetprof exec ./marked {steps}"));
     wait_for_file(&sandbox, "1");
     let attach = |result: &str| {
@@ -179,13 +178,13 @@ fn a_service_that_opted_in_is_seen_as_it_stands_by_one_recording_after_another()
     };
 
     let mut record = attach("first");
-    sandbox.touch("2");
+    sandbox.touch("begin");
     sandbox.wait_for_samples("first");
     sandbox
         .run(&format!("record --pid {} --duration 100ms -o rival", service.pid()))
         .exits(0)
         .says("another recording was reading them");
-    sandbox.touch("3");
+    sandbox.touch("end");
     wait_for_file(&sandbox, "4");
     sandbox.run("stop first").exits(0);
     record.finish().exits(0);
@@ -200,7 +199,7 @@ fn a_service_that_opted_in_is_seen_as_it_stands_by_one_recording_after_another()
     );
 
     let mut record = attach("second");
-    sandbox.touch("5");
+    sandbox.touch("again");
     sandbox.wait_for_samples("second");
     record.signal(Signal::INT);
     record.finish();
@@ -244,18 +243,6 @@ fn exec_becomes_the_program_and_works_under_record() {
     sandbox
         .script("XDG_CACHE_HOME=/proc TMPDIR=/proc fleetprof exec ./marked pause")
         .says("calls to ITT will be ignored");
-}
-
-#[test]
-fn in_a_cgroup_one_process_pauses_only_itself() {
-    let Some(cgroup) = Cgroup::new() else { return };
-    let sandbox = marked();
-    let start =
-        |steps| sandbox.shell(&format!("exec {} fleetprof exec ./marked {steps}", cgroup.enter()));
-    let _services = ["pause touch=1 a=done", "frame touch=2 b=done"].map(start);
-    ["1", "2"].into_iter().for_each(|name| wait_for_file(&sandbox, name));
-    sandbox.sample(&format!("fleetprof record --cgroup {}", cgroup.folder.display()));
-    assert_eq!(sandbox.tables("out").spinners(), "b");
 }
 
 #[test]

@@ -2,47 +2,16 @@
 
 mod departures;
 
-use std::io::{Read, Write};
+use std::io::Read;
 use std::net::TcpStream;
 
 use rustix::process::Signal;
 
-use crate::support::fleet::{TICKET, detach, id_of, join, serve};
-use crate::support::process::Running;
-use crate::support::sandbox::Sandbox;
-use crate::support::{is_root, machine_has, wait_until};
-
-struct Monitored {
-    server: Running,
-    address: String,
-}
-
-impl Monitored {
-    fn start(sandbox: &Sandbox) -> Self {
-        let server = serve(sandbox, "127.0.0.1:0 --metrics 127.0.0.1:0");
-        let log = server.stderr();
-        let address = log.split("http://").nth(1).unwrap().lines().next().unwrap().to_owned();
-        Self { server, address }
-    }
-
-    fn send(&self, request: &str) -> String {
-        let (mut stream, mut answer) = (TcpStream::connect(&self.address).unwrap(), String::new());
-        stream.write_all(request.as_bytes()).unwrap();
-        stream.read_to_string(&mut answer).unwrap();
-        answer
-    }
-
-    fn get(&self, path: &str) -> String {
-        self.send(&format!("GET {path} HTTP/1.1\r\nHost: test\r\n\r\n"))
-    }
-
-    #[track_caller]
-    fn value(&self, series: &str) -> i64 {
-        let (page, start) = (self.get("/metrics"), format!("fleetprof_{series} "));
-        let found = page.lines().find_map(|line| line.strip_prefix(&start)?.parse().ok());
-        found.unwrap_or_else(|| panic!("no {series} in {page}"))
-    }
-}
+use support::fleet::{TICKET, detach, id_of, join, serve};
+use support::monitoring::Monitored;
+use support::process::Running;
+use support::sandbox::Sandbox;
+use support::wait_until;
 
 #[test]
 fn metrics_follow_nodes_recordings_and_samples() {
@@ -83,26 +52,6 @@ fn metrics_follow_nodes_recordings_and_samples() {
     fleet.server.finish().exits(0);
     let fleet = Monitored::start(&sandbox);
     assert_eq!([finished, "samples_total"].map(|it| fleet.value(it)), [1, 0]);
-}
-
-#[test]
-fn promtool_accepts_what_curl_gets_even_with_an_awkward_host_name() {
-    let probe = "$TOOLS/bin/promtool --version && curl --version && python3 --version";
-    if !(machine_has("promtool, curl and Python", probe) && is_root()) {
-        return;
-    }
-    let sandbox = Sandbox::new();
-    let fleet = Monitored::start(&sandbox);
-    let rename = r#"import os, socket, sys
-socket.sethostname('a"} 1\n\\b')
-os.execv(sys.argv[1], sys.argv[1:])"#;
-    std::fs::write(sandbox.path("rename.py"), rename).unwrap();
-    let _agent = join(&sandbox, "unshare --uts python3 rename.py", "n1", "");
-    sandbox.script(&format!(
-        "curl -fsS --noproxy '*' -o page http://{}/metrics; $TOOLS/bin/promtool check metrics < page",
-        fleet.address
-    ));
-    assert!(sandbox.read("page").contains(r#"{node="n1",host="a\"} 1\n\\b",kernel="#));
 }
 
 #[test]

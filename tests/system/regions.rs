@@ -5,10 +5,11 @@ use std::collections::HashMap;
 use fleetprof_shared::batch::MOST_REGION_ROWS;
 use serde_json::{Value, json};
 
-use crate::support::assert_near;
-use crate::support::itt::{flags, marked};
-use crate::support::process::column;
-use crate::support::sandbox::{FLEETPROF, Sandbox};
+use support::assert_near;
+use support::itt::{flags, marked};
+use support::paths::markers_example;
+use support::process::column;
+use support::sandbox::Sandbox;
 
 fn named<'a>(report: &'a Value, name: &str) -> &'a Value {
     let all = report["regions"]["names"].as_array().unwrap();
@@ -160,16 +161,10 @@ fn the_c_example_shows_what_makes_its_frames_slow_and_any_threshold_matches_the_
 #[test]
 fn the_rust_example_has_its_tasks_and_not_its_warm_up() {
     let sandbox = Sandbox::new();
-    let example = std::path::Path::new(FLEETPROF).with_file_name("markers-example");
-    assert!(
-        example.exists(),
-        "{} is not built; run cargo from the workspace's root",
-        example.display()
-    );
     assert!(
         sandbox
             .fleetprof("record --start-paused -o out --")
-            .arg(example)
+            .arg(markers_example())
             .output()
             .unwrap()
             .status

@@ -2,10 +2,10 @@
 
 use serde_json::Value;
 
-use crate::support::assert_near;
-use crate::support::process::{assert_line, column};
-use crate::support::sandbox::Sandbox;
-use crate::support::synthetic::Fleet;
+use support::assert_near;
+use support::process::{assert_line, column};
+use support::sandbox::Sandbox;
+use support::synthetic::Fleet;
 
 /// Two nodes for 4 s. Extras are exact, where usual stacks are drawn at random.
 fn exact_fleet() -> Fleet {

@@ -1,17 +1,14 @@
 //! An agent, a coordinator or a `record` that is stopped or killed, and what carries on.
 
 use std::fs;
-use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::support::fleet::{
-    TICKET, address_in, detach, fetch, fleet, join, serve, spooled_batches,
-};
-use crate::support::ledger::{WITH_LEDGER, assert_balance};
-use crate::support::process::{Running, is_alive};
-use crate::support::sandbox::Sandbox;
-use crate::support::wait_until;
+use support::fleet::{TICKET, address_in, detach, fetch, fleet, join, serve, spooled_batches};
+use support::ledger::{WITH_LEDGER, assert_balance};
+use support::process::{Running, is_alive};
+use support::sandbox::Sandbox;
+use support::wait_until;
 
 #[test]
 fn a_restarted_agent_samples_its_running_command_again_and_can_still_end_it() {
@@ -128,16 +125,16 @@ fn a_recording_just_after_a_restart_waits_for_the_agents_to_dial_again() {
     server.signal(Signal::TERM);
     server.finish();
     agents[1].signal(Signal::STOP);
-    let server = serve(&sandbox, &address_in(&sandbox, "state/agent.ticket"));
-    let restarted = Instant::now();
+    let address = address_in(&sandbox, "state/agent.ticket");
+    let server = serve(&sandbox, &format!("{address} --reconnect-grace 10m"));
+    wait_until("the first agent", || server.stderr().contains("node=n1"));
     let mut record = sandbox.start(&format!("record {TICKET} --all --require-all -o out -- true"));
-    wait_until("the first", || server.stderr().contains("node=n1"));
+    wait_until("the order", || {
+        server.stderr().contains("is waiting for its agents") || record.has_exited()
+    });
     agents[1].signal(Signal::CONT);
-    wait_until("the second", || server.stderr().contains("node=n2"));
-    // On a starved machine it may really be too late.
-    if restarted.elapsed() < Duration::from_secs(4) {
-        record.finish().exits(0);
-    }
+    record.finish().exits(0);
+    assert_eq!(sandbox.tables("out").node_statuses(), ["complete"; 2]);
 }
 
 #[test]

@@ -14,9 +14,9 @@ use fleetprof_shared::wire;
 use quinn::{RecvStream, SendStream};
 use tokio::runtime::Runtime;
 
-use crate::support::fleet::{TICKET, fleet, join, start_agent};
-use crate::support::sandbox::Sandbox;
-use crate::support::wait_until;
+use support::fleet::{TICKET, fleet, join, start_agent};
+use support::sandbox::Sandbox;
+use support::wait_until;
 
 fn ticket(sandbox: &Sandbox) -> Ticket {
     Ticket::read(&sandbox.path("state/agent.ticket"), Role::Agent).unwrap()

@@ -6,10 +6,10 @@ use std::fs;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::support::fleet::{TICKET, address_in, fleet, join, serve, wait_for_online};
-use crate::support::process::{Running, column};
-use crate::support::sandbox::Sandbox;
-use crate::support::{wait_for, wait_until};
+use support::fleet::{TICKET, address_in, fleet, join, serve, wait_for_online};
+use support::process::{Running, column};
+use support::sandbox::Sandbox;
+use support::{wait_for, wait_until};
 
 const SECOND: i64 = 1_000_000_000;
 

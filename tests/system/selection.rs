@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use crate::support::fleet::{TICKET, fleet, join, serve};
-use crate::support::process::column;
-use crate::support::sandbox::Sandbox;
+use support::fleet::{TICKET, fleet, join, serve};
+use support::process::column;
+use support::sandbox::Sandbox;
 
 fn selected(sandbox: &Sandbox, options: &str) -> String {
     column(&sandbox.json(&format!("nodes {TICKET} {options}")), "node").join(" ")

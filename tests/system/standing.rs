@@ -6,12 +6,13 @@ use std::os::unix::fs::PermissionsExt;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::support::fleet::{
+use support::fleet::{
     TICKET, detach, fleet, id_of, join, serve, spool_of, start_agent, wait_for_online,
 };
-use crate::support::process::{Running, column};
-use crate::support::sandbox::{Sandbox, project};
-use crate::support::wait_until;
+use support::paths::project;
+use support::process::{Running, column};
+use support::sandbox::Sandbox;
+use support::wait_until;
 
 #[test]
 fn a_selection_is_recorded_and_its_result_and_output_come_home() {

@@ -3,9 +3,10 @@
 use std::io::Write;
 use std::process::{ChildStdin, Stdio};
 
-use crate::support::process::Running;
-use crate::support::sandbox::{FLEETPROF, Sandbox};
-use crate::support::{machine_has, wait_until};
+use support::paths::search_path;
+use support::process::Running;
+use support::sandbox::Sandbox;
+use support::wait_until;
 
 #[test]
 fn without_a_terminal_progress_is_plain_lines_and_stdout_is_the_commands_alone() {
@@ -17,14 +18,10 @@ fn without_a_terminal_progress_is_plain_lines_and_stdout_is_the_commands_alone()
 
 #[test]
 fn on_a_terminal_one_line_is_redrawn_while_the_command_reads_the_keyboard() {
-    if !machine_has("script, from util-linux", "script -qec true /dev/null") {
-        return;
-    }
     let sandbox = Sandbox::new();
-    let record = format!(
-        "exec '{FLEETPROF}' record -o out -- sh -c 'read word; echo got $word; exec sleep 100'"
-    );
-    let (mut terminal, mut keyboard) = open_terminal(&sandbox, &record);
+    let record =
+        "exec fleetprof record -o out -- sh -c 'read word; echo got $word; exec sleep 100'";
+    let (mut terminal, mut keyboard) = open_terminal(&sandbox, record);
     wait_until("redraws of the last row", || {
         terminal.stdout().matches("\x1b[24;1H\r\x1b[2Krunning").count() >= 3
     });
@@ -39,23 +36,19 @@ fn on_a_terminal_one_line_is_redrawn_while_the_command_reads_the_keyboard() {
 
 #[test]
 fn under_a_shell_ctrl_z_frees_the_last_row_and_ctrl_c_ends_a_loop() {
-    if !machine_has("script and bash", "script -qec 'bash -c true' /dev/null") {
-        return;
-    }
     let sandbox = Sandbox::new();
     let (mut terminal, mut keyboard) = open_terminal(&sandbox, "exec bash --norc -i");
     let draws = |terminal: &Running| terminal.stdout().matches("\x1b[2Krunning").count();
-    writeln!(keyboard, "'{FLEETPROF}' record --kill -o first -- sleep 100").unwrap();
+    writeln!(keyboard, "fleetprof record --kill -o first -- sleep 100").unwrap();
     wait_until("the live line", || draws(&terminal) > 0);
     keyboard.write_all(b"\x1a").unwrap();
     wait_until("the job to stop", || terminal.stdout().contains("Stopped"));
     assert!(is_unfenced(&terminal.stdout()));
-    writeln!(keyboard, "bg; '{FLEETPROF}' stop; wait; touch waited").unwrap();
+    writeln!(keyboard, "bg; fleetprof stop; wait; touch waited").unwrap();
     wait_until("the first recording", || sandbox.has("waited"));
 
     let before = draws(&terminal);
-    writeln!(keyboard, "for n in 1 2; do '{FLEETPROF}' record -o loop$n -- sleep 100; done")
-        .unwrap();
+    writeln!(keyboard, "for n in 1 2; do fleetprof record -o loop$n -- sleep 100; done").unwrap();
     wait_until("the loop's live line", || draws(&terminal) > before + 1);
     keyboard.write_all(b"\x03").unwrap();
     wait_until("the loop's result", || terminal.stdout().contains("Result: loop1"));
@@ -67,24 +60,17 @@ fn under_a_shell_ctrl_z_frees_the_last_row_and_ctrl_c_ends_a_loop() {
 fn open_terminal(sandbox: &Sandbox, command: &str) -> (Running, ChildStdin) {
     let mut script = sandbox.command("script");
     script.args(["-qec", &format!("stty rows 24 cols 80; {command}"), "/dev/null"]);
-    let mut terminal =
-        Running::start(script.env("TERM", "xterm").env("SHELL", "/bin/sh").stdin(Stdio::piped()));
+    let mut terminal = Running::start(
+        script
+            .env("PATH", search_path())
+            .env("TERM", "xterm")
+            .env("SHELL", "/bin/sh")
+            .stdin(Stdio::piped()),
+    );
     let keyboard = terminal.child.stdin.take().unwrap();
     (terminal, keyboard)
 }
 
 fn is_unfenced(screen: &str) -> bool {
     screen.rfind("\x1b[r") > screen.rfind("\x1b[1;23r")
-}
-
-#[test]
-fn an_interrupt_works_where_the_session_has_no_id() {
-    if !machine_has("pid namespaces", "unshare --map-root-user --pid --fork --mount-proc true") {
-        return;
-    }
-    // The command interrupts `record`, its grandparent, and then itself.
-    let command = r"kill -INT \$(cut -d\  -f4 /proc/\$PPID/stat); sleep 1; kill -INT \$\$";
-    let inside = format!(r#"fleetprof record -- sh -c "{command}"; exit $?"#);
-    let script = format!("unshare --map-root-user --pid --fork --mount-proc sh -c '{inside}'");
-    Sandbox::new().shell(&script).finish().exits(130).says("Result: ");
 }

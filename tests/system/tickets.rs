@@ -5,10 +5,10 @@ use std::fs;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::support::fleet::{TICKET, detach, fetch, fleet, id_of, join, serve, start_agent};
-use crate::support::process::column;
-use crate::support::sandbox::Sandbox;
-use crate::support::wait_until;
+use support::fleet::{TICKET, detach, fetch, fleet, id_of, join, serve, start_agent};
+use support::process::column;
+use support::sandbox::Sandbox;
+use support::wait_until;
 
 fn audited(sandbox: &Sandbox, action: &str) -> Vec<Value> {
     let log = sandbox.read("state/audit.log");
@@ -76,7 +76,7 @@ fn rotation_ends_old_tickets_even_in_use_and_keeps_the_nodes_that_have_joined() 
         process.signal(Signal::TERM);
         process.finish().exits(0);
     }
-    let _server = serve(&sandbox, &crate::support::fleet::address_in(&sandbox, "old"));
+    let _server = serve(&sandbox, &support::fleet::address_in(&sandbox, "old"));
     sandbox.run("list --ticket old").exits(2).says("has been rotated");
     start_agent(&sandbox, "", "--name n2 --ticket old-agent")
         .finish()

@@ -4,7 +4,7 @@ use fleetprof::raw_log::{LogReader, NodeRecord, Record};
 use fleetprof_shared::batch::Batch;
 use fleetprof_shared::time::wall_clock_ns;
 
-use crate::support::sandbox::Sandbox;
+use support::sandbox::Sandbox;
 
 #[test]
 fn each_option_gives_the_same_exact_windows_on_every_node() {

@@ -1,103 +1,9 @@
-//! `--collect waits` and `--collect concurrency`.
+//! `--collect waits` and `--collect concurrency`, as far as they need no privilege.
 
 use fleetprof_results::tables::SampleRow;
 
-use crate::support::results::Tables;
-use crate::support::sandbox::Sandbox;
-use crate::support::{assert_near, is_root, wait_until};
-
-fn with_program() -> Sandbox {
-    let sandbox = Sandbox::new();
-    sandbox.build("waits", &[]);
-    sandbox
-}
-
-/// A function's own clock sees its time in the run queue too.
-fn waited(tables: &Tables, function: &str) -> f64 {
-    tables.seconds("off-cpu", function) + tables.seconds("run-queue", function)
-}
-
-fn longest_kind<'a>(tables: &'a Tables, function: &str) -> &'a str {
-    let blocked = tables.under(function).into_iter().filter(|it| &*it.event == "off-cpu");
-    blocked.max_by_key(|it| it.weight).and_then(|it| it.wait.as_deref()).unwrap()
-}
-
-#[test]
-fn each_wait_is_on_its_own_stack_with_its_kind() {
-    if !is_root() {
-        return;
-    }
-    let sandbox = with_program();
-    let run = sandbox.run("record --collect waits -o out -- ./waits kinds").exits(0);
-    let tables = sandbox.tables("out");
-    for (function, kind) in [
-        ("wait_on_mutex", "lock"),
-        ("take_nap", "sleep"),
-        ("read_pipe", "io"),
-        ("await_child", "other"),
-    ] {
-        assert_near(waited(&tables, function), run.printed(function), 0.05);
-        assert_eq!(longest_kind(&tables, function), kind);
-    }
-    assert_near(tables.seconds("off-cpu", "wait_on_mutex"), 1.5, 0.05);
-    assert_near(tables.seconds("off-cpu", "take_nap"), 0.5, 0.05);
-    assert!(
-        tables
-            .under("take_nap")
-            .iter()
-            .all(|it| tables.status(it) == "complete" && tables.callers(it).contains(&"main"))
-    );
-    assert_eq!((tables.nodes[0].sampled_cpu_ns, tables.nodes[0].thinned_waits), (0, 0));
-
-    let line = run.stderr.lines().find(|line| line.starts_with("wait_on_mutex")).unwrap();
-    assert!(line.contains("pthread_mutex_lock") && line.contains(" lock "), "{line}");
-    let sites = &sandbox.json("report out")["waits"]["sites"];
-    assert!(
-        sites
-            .as_array()
-            .unwrap()
-            .iter()
-            .any(|site| site["function"] == "take_nap" && site["kind"] == "sleep")
-    );
-    assert!(sandbox.run("report out --format csv").stdout.contains(",lock,wait_on_mutex,"));
-    sandbox.run("finalize -q out").exits(0);
-    assert_eq!(sandbox.tables("out"), tables);
-    run.says("--all-wakeups");
-    sandbox.run("report out --show calls --format csv").exits(2).says("has no calls");
-}
-
-#[test]
-fn a_static_programs_waits_go_by_its_own_functions() {
-    if !is_root() {
-        return;
-    }
-    let sandbox = Sandbox::new();
-    sandbox.build("waits", &["-static"]);
-    let run = sandbox.run("record --collect waits -o out -- ./waits kinds").exits(0);
-    for function in ["wait_on_mutex", "take_nap", "read_pipe", "await_child"] {
-        assert!(run.stderr.lines().any(|line| line.starts_with(function)), "{run:?}");
-    }
-}
-
-#[test]
-fn a_wait_is_clipped_at_the_stop_and_has_no_stack_if_open_at_a_resume() {
-    if !is_root() {
-        return;
-    }
-    let sandbox = Sandbox::new();
-    sandbox.run("record --collect waits --kill --window 0..1 --window 1.2..1.5 --window 3..3.5 -o out -- sleep 60").exits(0);
-    let tables = sandbox.tables("out");
-    let of_kind = |kind| {
-        let rows = tables.samples.iter().filter(|it| it.wait.as_deref() == Some(kind));
-        rows.inspect(|it| assert_eq!(tables.status(it) == "unknown", kind == "unknown"))
-            .map(|it| it.weight as f64 / 1e9)
-            .sum::<f64>()
-    };
-    assert!((0.5..=1.0).contains(&of_kind("sleep")), "{}", of_kind("sleep"));
-    assert_near(of_kind("unknown"), 0.8, 0.01);
-    assert!(tables.nodes[0].stackless_samples >= 2);
-    assert!(sandbox.run("report out").stdout.contains("already open at a resume"));
-}
+use support::assert_near;
+use support::sandbox::Sandbox;
 
 #[test]
 fn time_in_the_run_queue_is_not_blocked_time() {
@@ -118,76 +24,9 @@ fn time_in_the_run_queue_is_not_blocked_time() {
 }
 
 #[test]
-fn a_storm_of_switches_gives_few_rows_and_hides_no_long_wait() {
-    if !is_root() {
-        return;
-    }
-    let sandbox = with_program();
-    // The low frequency makes it a storm even on a busy machine, where an unoptimized agent also
-    // needs seconds before it can look at the long wait.
-    let run =
-        sandbox.run("record --collect waits --frequency 99 -o out -- ./waits storm 6").exits(0);
-    let (tables, switches) = (sandbox.tables("out"), 2.0 * run.printed("trips"));
-    let node = &tables.nodes[0];
-    assert!(
-        node.thinned_waits as f64 > switches / 2.0 && node.samples < 3000 && node.lost_samples == 0,
-        "{node:?}"
-    );
-    assert_near(waited(&tables, "wait_on_mutex"), run.printed("wait_on_mutex"), 0.05);
-    assert_eq!(longest_kind(&tables, "wait_on_mutex"), "lock");
-    if node.lost_switches == 0 {
-        let of_main =
-            tables.samples.iter().filter(|it| it.pid == it.tid).map(|it| it.weight as f64 / 1e9);
-        assert_near(of_main.sum::<f64>() + run.printed("cpu"), run.printed("wall"), 0.1);
-    }
-    assert!(waited(&tables, "await_reply") > 0.1 && waited(&tables, "reply") > 0.1);
-    run.says("estimated from a sample");
-}
-
-#[test]
-fn without_the_privilege_for_stacks_there_are_durations_and_a_warning() {
-    let sandbox = with_program();
-    let Some(run) = sandbox.run_unprivileged("record -q --collect waits -o out -- ./waits kinds")
-    else {
-        return;
-    };
-    let run = run.exits(0).says("durations but no stacks").says("perf_event_paranoid=1");
-    let tables = sandbox.tables("out");
-    assert!(tables.samples.iter().all(|it| tables.status(it) == "unknown"));
-    let waiter =
-        tables.samples.iter().filter(|it| it.pid != it.tid).map(|it| it.weight as f64 / 1e9);
-    assert_near(waiter.sum(), run.printed("wait_on_mutex"), 0.05);
-}
-
-#[test]
-fn a_thread_that_never_runs_is_blocked_all_through_an_attach() {
-    if !is_root() {
-        return;
-    }
-    let sandbox = Sandbox::new();
-    let target = sandbox.shell("exec sleep 100");
-    wait_until("it to sleep", || {
-        std::fs::read_to_string(format!("/proc/{}/stat", target.pid()))
-            .unwrap()
-            .contains("(sleep) S")
-    });
-    sandbox
-        .run(&format!(
-            "record --collect waits,concurrency --duration 1.5s -o out --pid {}",
-            target.pid()
-        ))
-        .exits(0);
-    let tables = sandbox.tables("out");
-    assert_near(tables.seconds("off-cpu", ""), 1.5, 0.02);
-    assert!(
-        tables.concurrency.iter().all(|row| row.threads == 0)
-            && tables.concurrency.iter().any(|row| row.pid.is_some())
-    );
-}
-
-#[test]
 fn concurrency_adds_up_to_the_cpu_time_and_names_what_ran_alone() {
-    let sandbox = with_program();
+    let sandbox = Sandbox::new();
+    sandbox.build("waits", &[]);
     let run = sandbox
         .run("record --collect concurrency --count task-clock -o out -- ./waits phases")
         .exits(0);

@@ -1,19 +1,14 @@
 //! What finalization costs: on long synthetic logs, and on ripgrep beside `perf report`.
-//! Run `tests/setup`, and then `cargo bench --bench finalize`.
+//! Run `tests/setup bench`, and then `cargo bench --bench finalize`.
 
-#[path = "../measure.rs"]
-mod measure;
-#[allow(dead_code, reason = "the system tests use the rest")]
-#[path = "../../system/support/mod.rs"]
-mod support;
 mod synthetic;
 
 use std::process::ExitCode;
 
 use fleetprof_results::ResultFolder;
 use fleetprof_results::tables::{NodeRow, StackRow};
-use measure::{Cost, judge, measure_times};
-use support::machine_has;
+use support::measure::{Cost, judge, measure_times, sized};
+use support::needs;
 use support::real_programs::{PERL, PYTHON, RIPGREP, XZ, beside_perf, samples_in_perf_data};
 use support::sandbox::Sandbox;
 
@@ -50,7 +45,7 @@ fn synthetic_log(samples: usize, strip: &str) -> Cost {
         samples as i64
     );
     let stacks = result.some_columns::<StackRow>(&["stack_id"]).unwrap().len();
-    assert!(stacks > synthetic::STACKS * 999 / 1000);
+    assert!(stacks > synthetic::stacks() * 999 / 1000);
     println!("  million samples a CPU second: {:.2}", samples as f64 / cost.cpu_s / 1e6);
     cost
 }
@@ -69,8 +64,9 @@ fn share_of_perf() -> f64 {
     let sandbox = Sandbox::new();
     sandbox.script(RIPGREP.prepare);
     // It searches the tests, so a turn grows with them.
-    let turns = (RIPGREP_CPU_S / Cost::of(&sandbox, RIPGREP.command).cpu_s).ceil();
-    let work = format!("for turn in $(seq {turns}); do {} > /dev/null; done", RIPGREP.command);
+    let search = format!("{}{}", RIPGREP.command, sized("", "/?"));
+    let turns = (sized(RIPGREP_CPU_S, 0.001) / Cost::of(&sandbox, &search).cpu_s).ceil();
+    let work = format!("for turn in $(seq {turns}); do {search} > /dev/null; done");
     std::fs::write(sandbox.path("work"), work).unwrap();
     sandbox
         .script("fleetprof record -q --no-finalize -o out -- sh work; fleetprof finalize -q out");
@@ -86,17 +82,16 @@ fn share_of_perf() -> f64 {
 }
 
 fn main() -> ExitCode {
-    if !machine_has(
+    needs::tool(
         "ripgrep, perf and GNU time",
         "$TOOLS/bin/rg -V && perf --version && /usr/bin/time true",
-    ) {
-        return ExitCode::FAILURE;
-    }
-    for program in [XZ, PYTHON, PERL, RIPGREP] {
+    );
+    let (programs, turns) = sized((vec![XZ, PYTHON, PERL, RIPGREP], 5), (vec![PERL], 1));
+    for program in programs {
         let sandbox = Sandbox::new();
         std::fs::write(
             sandbox.path("work"),
-            format!("for turn in 1 2 3 4 5; do {} > /dev/null; done", program.command),
+            format!("for turn in $(seq {turns}); do {} > /dev/null; done", program.command),
         )
         .unwrap();
         sandbox.script(&format!("{}; fleetprof record -q -o out -- sh work", program.prepare));
@@ -107,10 +102,10 @@ fn main() -> ExitCode {
         }
     }
     println!("With symbols:");
-    let [short, long] =
-        [10_000_000, 100_000_000].map(|samples| synthetic_log(samples, "--strip-debug"));
+    let [short, long] = sized([10_000_000, 100_000_000], [200_000; 2])
+        .map(|samples| synthetic_log(samples, "--strip-debug"));
     println!("With inlined calls and lines:");
-    synthetic_log(10_000_000, "");
+    synthetic_log(sized(10_000_000, 200_000), "");
     let share_of_perf = share_of_perf();
     judge(&vec![
         ("2 million samples a CPU second", short.cpu_s <= 5.0),

@@ -18,9 +18,8 @@ use fleetprof_shared::elf::Elf;
 use fleetprof_shared::messages::{Armed, CommandState};
 use fleetprof_shared::plan::{Attach, Plan, Sampling, Target, Timing};
 use fleetprof_shared::time::{FleetTime, NodeTime, Span};
+use support::measure::sized;
 
-pub const STACKS: usize = 100_000;
-const FRAMES: usize = 20_000;
 const NODES: usize = 16;
 const CPUS: usize = 25;
 const PERIOD_NS: i64 = 1_000_000;
@@ -28,6 +27,14 @@ const PERIOD_NS: i64 = 1_000_000;
 /// Each batch has half a second of each CPU.
 const TICKS: usize = 500;
 const START: FleetTime = FleetTime(1_800_000_000_000_000_000);
+
+pub fn stacks() -> usize {
+    sized(100_000, 1000)
+}
+
+fn frames() -> usize {
+    sized(20_000, 50)
+}
 
 /// A call tree. Each stack leaves an earlier one part of the way up, and adds one to three frames.
 struct Program {
@@ -46,14 +53,14 @@ impl Program {
         fs::write(store.join(content.digest.to_string()), bytes).unwrap();
         let identity = Elf::read(Arc::new(File::open(binary).unwrap())).unwrap().identity;
         let code = identity.code[0];
-        let offsets = (0..FRAMES).map(|_| code.offset + random.u64(..code.size)).collect();
+        let offsets = (0..frames()).map(|_| code.offset + random.u64(..code.size)).collect();
 
         let mut tree: Vec<_> = (0..12).map(|depth: usize| (depth.checked_sub(1), depth)).collect();
         let (mut leaves, mut known) = (Vec::new(), HashSet::new());
-        while leaves.len() < STACKS {
-            let (mut node, frame) = (random.usize(11..tree.len()), random.usize(..FRAMES));
+        while leaves.len() < stacks() {
+            let (mut node, frame) = (random.usize(11..tree.len()), random.usize(..frames()));
             if known.insert((node, frame)) {
-                for frame in [frame, random.usize(..FRAMES), random.usize(..FRAMES)]
+                for frame in [frame, random.usize(..frames()), random.usize(..frames())]
                     .into_iter()
                     .take(random.usize(1..=3))
                 {
@@ -131,7 +138,7 @@ impl Agent {
             let time = NodeTime(
                 span.start.0 + tick * PERIOD_NS + cpu as i64 * 30_000 + random.i64(1000..9000),
             );
-            let stack = self.intern(program.leaves[random.usize(..STACKS)], program, &mut batch);
+            let stack = self.intern(program.leaves[random.usize(..stacks())], program, &mut batch);
             batch.samples.push(Sample {
                 running: 0,
                 time,

@@ -11,13 +11,14 @@ use rustix::process::Signal;
 use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 
 use crate::RUNS;
-use crate::measure::{Cost, Targets, measure_times};
-use crate::support::fleet::{TICKET, agent_binary, join, serve, wait_for_online};
-use crate::support::real_programs::{PYTHON, samples_in_perf_data};
-use crate::support::sandbox::{AS_NOBODY, Sandbox};
-use crate::support::{assert_near, wait_until};
 use crate::usage::{MIB, bytes_in, cpu_seconds, peak_mib, resident_mib, rings_mib};
 use crate::work::{self, BRANCHES, PERF_RECORD, programs};
+use support::fleet::{TICKET, join, serve, wait_for_online};
+use support::measure::{Cost, Targets, assert_valid, measure_times, sized};
+use support::paths::agent_binary;
+use support::real_programs::{PYTHON, samples_in_perf_data};
+use support::sandbox::{AS_NOBODY, Sandbox};
+use support::wait_until;
 
 const LENGTH: Duration = Duration::from_secs(30);
 
@@ -58,17 +59,18 @@ fn beside_perf(command: &str) -> [f64; 15] {
     wait_until("the agent to join", || agents[1].stderr().contains("joined"));
     wait_for_online(&sandbox, "plain", true);
 
-    let (pid, seconds) = (program.pid(), LENGTH.as_secs());
+    let (first_s, length) = sized((2.0, LENGTH), (0.1, LENGTH / 30));
+    let (pid, seconds) = (program.pid(), length.as_secs());
     let used = || agents.each_ref().map(|agent| cpu_seconds(&sandbox, agent));
     let [when_new, ..] = used();
-    sandbox.run(&format!("record {TICKET} --all --duration 2s --pid {pid}")).exits(0);
+    sandbox.run(&format!("record {TICKET} --all --duration {first_s}s --pid {pid}")).exits(0);
     let before = used();
     let recordings = [("root", "dwarf"), ("plain", "dwarf"), ("fp", "fp")].map(|(node, stacks)| {
         let options = format!("--stacks {stacks} --duration {seconds}s --pid {pid}");
         sandbox.start(&format!("record {TICKET} -q --nodes {node} -o {node} {options}"))
     });
     let (perf, [rings, resident_rings]) = std::thread::scope(|scope| {
-        let rings = scope.spawn(|| (sleep(LENGTH / 2), rings_mib(&agents[0])).1);
+        let rings = scope.spawn(|| (sleep(length / 2), rings_mib(&agents[0])).1);
         let perf = format!("{PERF_RECORD} -z -p {pid} -- sleep {seconds}");
         (Cost::of(&sandbox, &perf), rings.join().unwrap())
     });
@@ -76,9 +78,9 @@ fn beside_perf(command: &str) -> [f64; 15] {
 
     let [ours, plain, fp] =
         ["root", "plain", "fp"].map(|it| work::whole_nodes(&sandbox, it).remove(0));
-    assert_eq!(ours.lost_samples, 0);
+    assert_valid(ours.lost_samples == 0, &ours);
     let (samples, perf_samples) = (ours.samples as f64, samples_in_perf_data(&sandbox));
-    assert_near(samples, perf_samples, 0.05);
+    assert_valid((samples / perf_samples - 1.0).abs() <= 0.05, (samples, perf_samples));
     let spent_us = |agent: usize| (cpu_seconds(&sandbox, &agents[agent]) - before[agent]) * 1e6;
     let (our_us, perf_us) = (spent_us(0) / samples, perf.cpu_s * 1e6 / perf_samples);
     let tables = ["samples", "stacks", "frames"].map(|it| bytes_in(&sandbox.path("root").join(it)));
@@ -127,10 +129,14 @@ pub fn idle() -> Targets {
         let _server = serve(&sandbox, "127.0.0.1:0");
         let agent = join(&sandbox, "", "n1", "--allow-launch");
         let new = resident_mib(&agent);
-        sandbox.script(&format!("fleetprof record {TICKET} --all -- {}", PYTHON.command));
+        sandbox.script(&format!(
+            "fleetprof record {TICKET} --all -- {}",
+            sized(PYTHON.command, "true")
+        ));
         let before = cpu_seconds(&sandbox, &agent);
-        sleep(IDLE);
-        let share = (cpu_seconds(&sandbox, &agent) - before) / IDLE.as_secs_f64();
+        let idle = sized(IDLE, IDLE / 100);
+        sleep(idle);
+        let share = (cpu_seconds(&sandbox, &agent) - before) / idle.as_secs_f64();
         [new, resident_mib(&agent), 100.0 * share, stripped_mb(&sandbox, &agent_binary())]
     });
     vec![
@@ -150,12 +156,14 @@ fn replayed(command: &str) -> [f64; 2] {
     // The threads that it starts are held to the same CPU.
     let on_one_cpu = move || {
         sched_setaffinity(None, &here).unwrap();
-        replay_rings(pid, sampling, [8_000, 1_000_000], spool, || program.signal(Signal::STOP))
-            .unwrap()
+        replay_rings(pid, sampling, sized([8_000, 1_000_000], [1_000, 2_000]), spool, || {
+            program.signal(Signal::STOP)
+        })
+        .unwrap()
     };
     let replayed = std::thread::spawn(on_one_cpu).join().unwrap();
     let first = Batch::decode(&std::fs::read(sandbox.path("spool/0-0-0.batch")).unwrap()).unwrap();
-    assert!(first.stacks.len() > 4096, "the samples were not unwound");
+    assert!(first.stacks.len() > sized(4096, 100), "the samples were not unwound");
     let is_cut = |caller| matches!(caller, Caller::None(status) if status != StackStatus::Complete);
     assert!(!first.stacks.iter().any(|node| is_cut(node.caller)));
     [replayed.samples as f64 / replayed.time.as_secs_f64(), replayed.ring_bytes as f64 / MIB]

@@ -1,16 +1,18 @@
 //! A newcomer's first wait.
 
-use crate::measure::{Cost, Targets, measure_times};
-use crate::support::sandbox::{Sandbox, project};
+use support::measure::{Cost, Targets, measure_times, sized};
+use support::paths::project;
+use support::sandbox::Sandbox;
 
 pub fn run() -> Targets {
     let [cpu_s, _] = measure_times(1, "The first release build", ["CPU s", "s"], || {
         // The sandbox has a home of its own, and the toolchain is in ours.
         let build = format!(
-            "target=$PWD; cd {}; HOME={} {} build -q --release --offline --target-dir $target",
+            "target=$PWD; cd {}; HOME={} {} build -q --release --offline --target-dir $target {}",
             project().display(),
             std::env::var("HOME").unwrap(),
-            env!("CARGO")
+            env!("CARGO"),
+            sized("", "--package fleetprof-markers")
         );
         let cost = Cost::of(&Sandbox::new(), &build);
         [cost.cpu_s, cost.wall_s]

@@ -9,19 +9,23 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::task::JoinSet;
 
 use crate::RUNS;
-use crate::measure::{Targets, measure_times};
 use crate::stand_in::{self, Tape};
-use crate::support::fleet::{TICKET, serve, start_agent};
-use crate::support::process::Running;
-use crate::support::sandbox::Sandbox;
-use crate::support::{assert_near, wait_until};
 use crate::usage::{cpu_seconds, peak_mib, timed};
 use crate::work::{self, BRANCHES, total};
+use support::fleet::{TICKET, serve, start_agent};
+use support::measure::{Targets, assert_valid, measure_times, sized};
+use support::process::Running;
+use support::sandbox::Sandbox;
+use support::wait_until;
 
-const LENGTH: Duration = Duration::from_secs(12);
+fn length() -> Duration {
+    Duration::from_millis(sized(12_000, 500))
+}
 
 /// For the arming and the stop.
-const SPARE: Duration = Duration::from_secs(8);
+fn spare() -> Duration {
+    Duration::from_millis(sized(8_000, 1_500))
+}
 
 const NAMES: [&str; 7] = [
     "s to arm",
@@ -38,19 +42,20 @@ fn record(sandbox: &Sandbox, server: &Running, nodes: usize, target: &str) -> ([
     let before = cpu_seconds(sandbox, server);
     let (arming, id) =
         timed(sandbox.fleetprof(&format!("record {TICKET} --all --detach {target}")));
-    sleep(LENGTH);
+    sleep(length());
     let (stopping, _) = timed(sandbox.fleetprof(&format!("stop {TICKET} {id}")));
     let cpu_s = cpu_seconds(sandbox, server) - before;
 
     let rows = work::whole_nodes(sandbox, &format!("state/recordings/{}", id.trim()));
-    assert_eq!((rows.len(), total(&rows, |row| row.lost_samples)), (nodes, 0.0));
+    assert_eq!(rows.len(), nodes);
+    assert_valid(total(&rows, |row| row.lost_samples) == 0.0, "samples were lost");
     let samples = total(&rows, |row| row.samples);
     let figures = [
         arming,
         stopping,
         samples / 1e6,
         samples / 1e6 / cpu_s,
-        100.0 * cpu_s / (arming + LENGTH.as_secs_f64() + stopping),
+        100.0 * cpu_s / (arming + length().as_secs_f64() + stopping),
         peak_mib(server),
         rows.iter().filter_map(|row| row.clock_error_ns).max().unwrap() as f64 / 1e3,
     ];
@@ -59,7 +64,8 @@ fn record(sandbox: &Sandbox, server: &Running, nodes: usize, target: &str) -> ([
 
 /// Stand-ins for so many nodes, each replaying a recording of one busy CPU at this rate.
 fn with_stand_ins(title: &str, nodes: usize, hertz: u32) -> [f64; 7] {
-    let (source, length) = (work::sandbox(), LENGTH + SPARE);
+    let (nodes, hertz) = sized((nodes, hertz), (3, 999));
+    let (source, length) = (work::sandbox(), length() + spare());
     source.script(&format!(
         "fleetprof record -q --no-finalize -o out -F {hertz} --cpu-budget 100% --duration {}s --kill -- {}",
         length.as_secs(),
@@ -82,7 +88,7 @@ fn with_stand_ins(title: &str, nodes: usize, hertz: u32) -> [f64; 7] {
         runtime.block_on(async { JoinSet::from_iter((0..nodes).map(join)).join_all().await });
         println!("  (all joined in {:.1?})", start.elapsed());
         let (figures, rate) = record(&sandbox, &server, nodes, "--process branches");
-        assert_near(rate, tape.samples_a_second, 0.05);
+        assert_valid((rate / tape.samples_a_second - 1.0).abs() <= 0.05, rate);
         figures
     })
 }
@@ -101,17 +107,26 @@ pub fn thousand() -> Targets {
 }
 
 pub fn processes() -> Targets {
-    const NODES: usize = 200;
+    let nodes = sized(200, 3);
     let [_, stopping, ..] = measure_times(RUNS, "200 agent processes", NAMES, || {
         let sandbox = work::sandbox();
         let server = serve(&sandbox, "127.0.0.1:0");
         let start = |node| start_agent(&sandbox, "", &format!("--name n{node} --allow-launch"));
-        let agents = Vec::from_iter((0..NODES).map(start));
+        let agents = Vec::from_iter((0..nodes).map(start));
         wait_until("the agents", || agents.iter().all(|agent| agent.stderr().contains("joined")));
         // Each reads the kernel's symbols once, which for all of them would fill this machine.
-        sandbox.run(&format!("record {TICKET} --all --duration 3s --kill -- {BRANCHES} lazily"));
+        let (first_s, delay_s) = sized((3.0, 2.0), (0.1, 0.1));
+        sandbox.run(&format!(
+            "record {TICKET} --all --duration {first_s}s --kill -- {BRANCHES} lazily"
+        ));
         // Nor can it launch every command in the same instant, as that many machines would.
-        record(&sandbox, &server, NODES, "--resume-after 2s --kill -- ./branches lazily").0
+        record(
+            &sandbox,
+            &server,
+            nodes,
+            &format!("--resume-after {delay_s}s --kill -- ./branches lazily"),
+        )
+        .0
     });
     vec![("200 agents complete within 5 s of the stop", stopping <= 5.0)]
 }

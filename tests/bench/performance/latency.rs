@@ -4,9 +4,9 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use crate::RUNS;
-use crate::measure::{Targets, measure_times};
 use crate::usage::timed;
 use crate::work::{self, BRANCHES, PERF_RECORD};
+use support::measure::{Targets, measure_times, sized};
 
 fn start_to_exit() -> f64 {
     let sandbox = work::sandbox();
@@ -26,7 +26,7 @@ fn stop_to_result() -> f64 {
             let program = work::start(&sandbox, BRANCHES);
             let _record = sandbox.start(&format!("record -q -o out --pid {}", program.pid()));
             sandbox.wait_for_state("out", "running");
-            sleep(Duration::from_secs(5));
+            sleep(Duration::from_millis(sized(5_000, 100)));
             let (seconds, _) = timed(sandbox.fleetprof("stop out"));
             [seconds, work::whole_nodes(&sandbox, "out")[0].samples as f64]
         });

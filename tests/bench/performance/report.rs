@@ -1,12 +1,12 @@
 //! All the CPU time from the start of a recording to a printed report.
 
 use crate::RUNS;
-use crate::measure::{Cost, Targets, measure_times};
-use crate::support::real_programs::samples_in_perf_data;
 use crate::work::{self, PERF_RECORD, programs};
+use support::measure::{Cost, Targets, measure_times, sized};
+use support::real_programs::samples_in_perf_data;
 
 /// Of two copies of the program, at 999 Hz.
-const SECONDS: u32 = 26;
+const SECONDS: f64 = 26.0;
 
 const NAMES: [&str; 6] = [
     "fleetprof's samples",
@@ -20,11 +20,12 @@ const NAMES: [&str; 6] = [
 fn beside_perf(command: &str) -> [f64; 6] {
     let sandbox = work::sandbox();
     let copies = [(); 2].map(|()| work::start(&sandbox, command));
+    let seconds = sized(SECONDS, 0.3);
     let pids = format!("{},{}", copies[0].pid(), copies[1].pid());
     let recorded = std::thread::scope(|scope| {
         let scripts = [
-            format!("fleetprof record -q -o out --duration {SECONDS}s --pid {pids}"),
-            format!("{PERF_RECORD} -z -p {pids} -- sleep {SECONDS}"),
+            format!("fleetprof record -q -o out --duration {seconds}s --pid {pids}"),
+            format!("{PERF_RECORD} -z -p {pids} -- sleep {seconds}"),
         ];
         let sandbox = &sandbox;
         let threads = scripts.map(|script| scope.spawn(move || Cost::of(sandbox, &script).cpu_s));

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use crate::RUNS;
-use crate::measure::{Targets, measure_times};
 use crate::simulation::checks::{check, operated, timeline_of};
 use crate::simulation::world::Conditions;
+use support::measure::{Targets, measure_times, sized};
 
 /// Caches hold less of a larger fleet.
 const LINEAR_WITHIN: f64 = 1.5;
@@ -32,6 +32,6 @@ fn coordinator_us_a_node(nodes: usize) -> f64 {
 }
 
 pub fn run() -> Targets {
-    let [_, thousand, most] = [100, 1000, 10_000].map(coordinator_us_a_node);
+    let [_, thousand, most] = sized([100, 1000, 10_000], [2, 3, 4]).map(coordinator_us_a_node);
     vec![("10,000 nodes inside their bounds, with linear work", most <= thousand * LINEAR_WITHIN)]
 }

@@ -2,10 +2,10 @@
 //! take short turns on one CPU, each under another profiler or none.
 
 use crate::RUNS;
-use crate::measure::{Targets, measure_times};
-use crate::support::real_programs::samples_in_perf_data;
-use crate::support::{wait_for, wait_until};
 use crate::work::{self, PERF_RECORD};
+use support::measure::{Targets, assert_valid, measure_times};
+use support::real_programs::samples_in_perf_data;
+use support::{wait_for, wait_until};
 
 const NAMES: [&str; 5] = [
     "% with no profiler, which checks the method",
@@ -40,7 +40,7 @@ fn slowdowns() -> [f64; 5] {
 
     let ours = ["dwarf", "fp"].map(|result| work::whole_nodes(&sandbox, result)[0].samples as f64);
     let perf = samples_in_perf_data(&sandbox);
-    assert!(ours.iter().all(|it| (it / perf - 1.0).abs() < 0.05), "{ours:?} samples, perf {perf}");
+    assert_valid(ours.iter().all(|it| (it / perf - 1.0).abs() < 0.05), (ours, perf));
     let [none, perf, dwarf, fp] =
         [0, 1, 2, 3].map(|twin| 100.0 * twins.printed(&format!("slowdown-{twin}")));
     [none, perf, dwarf, fp, 100.0 * (dwarf - fp) / dwarf]

@@ -16,7 +16,7 @@ use fleetprof_shared::ticket::Ticket;
 use fleetprof_shared::time::NodeTime;
 use quinn::{Connection, RecvStream, SendStream};
 
-use crate::support::sandbox::Sandbox;
+use support::sandbox::Sandbox;
 
 /// What one node sent in a real recording.
 pub struct Tape {

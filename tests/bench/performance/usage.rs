@@ -5,8 +5,8 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
-use crate::support::process::Running;
-use crate::support::sandbox::Sandbox;
+use support::process::Running;
+use support::sandbox::Sandbox;
 
 pub const MIB: f64 = (1 << 20) as f64;
 

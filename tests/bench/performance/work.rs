@@ -3,9 +3,10 @@
 use fleetprof_results::ResultFolder;
 use fleetprof_results::tables::NodeRow;
 
-use crate::support::process::Running;
-use crate::support::real_programs::PYTHON;
-use crate::support::sandbox::{AS_NOBODY, NOBODY, Sandbox};
+use support::measure::{assert_valid, sized};
+use support::process::Running;
+use support::real_programs::PYTHON;
+use support::sandbox::{AS_NOBODY, NOBODY, Sandbox};
 
 /// With our default rate and size of stack copy.
 pub const PERF_RECORD: &str =
@@ -21,7 +22,7 @@ pub fn programs() -> [(&'static str, String); 2] {
 
 pub fn sandbox() -> Sandbox {
     let sandbox = Sandbox::new();
-    sandbox.build("branches", &[]);
+    sandbox.build("branches", sized(&[], &["-DROUNDS=3"]));
     sandbox.build("cpu_time", &[]);
     sandbox
 }
@@ -37,7 +38,7 @@ pub fn start(sandbox: &Sandbox, command: &str) -> Running {
 pub fn whole_nodes(sandbox: &Sandbox, result: &str) -> Vec<NodeRow> {
     let nodes = ResultFolder::open(&sandbox.path(result)).unwrap().rows::<NodeRow>().unwrap();
     for node in &nodes {
-        assert!(&*node.status == "complete" && node.thinned_samples == 0, "{node:?}");
+        assert_valid(&*node.status == "complete" && node.thinned_samples == 0, node);
     }
     nodes
 }

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use fleetprof_results::tables::OFF_CPU;
 use serde_json::Value;
 
-use super::{FUNCTION, hostile, weight_where};
-use crate::support::itt::marked;
-use crate::support::readers::{reported, totals};
+use support::hostile::{FUNCTION, hostile, weight_where};
+use support::itt::marked;
+use support::readers::{reported, totals};
 
 const TABLES: [&str; 7] = [
     "samples",

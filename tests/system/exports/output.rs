@@ -1,8 +1,7 @@
 //! Where an export goes, and what is refused.
 
-use crate::support::machine_has;
-use crate::support::sandbox::Sandbox;
-use crate::support::synthetic::Fleet;
+use support::sandbox::Sandbox;
+use support::synthetic::Fleet;
 
 const FORMATS: [&str; 6] = ["folded", "pprof", "firefox", "csv", "arrow", "duckdb"];
 
@@ -47,9 +46,6 @@ fn a_file_is_written_whole_or_not_at_all() {
 
 #[test]
 fn only_text_goes_to_a_terminal() {
-    if !machine_has("script, from util-linux", "script -qec true /dev/null") {
-        return;
-    }
     let sandbox = small();
     for (format, status) in FORMATS.into_iter().zip([0, 2, 2, 0, 2, 0]) {
         let command = format!("script -qec 'fleetprof export out --to {format}' /dev/null");

@@ -3,10 +3,10 @@
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::support::fleet::{TICKET, address_in, join, serve, start_agent};
-use crate::support::process::{Running, column};
-use crate::support::sandbox::Sandbox;
-use crate::support::wait_until;
+use support::fleet::{TICKET, address_in, join, serve, start_agent};
+use support::process::{Running, column};
+use support::sandbox::Sandbox;
+use support::wait_until;
 
 fn known(sandbox: &Sandbox) -> Vec<String> {
     column(&sandbox.json(&format!("nodes {TICKET}")), "node")

@@ -1,0 +1,24 @@
+//! What users stored must open in every later release. The fixtures are never changed.
+
+mod format_1;
+mod protocol;
+mod release_04bebb4;
+mod specimens;
+mod totals;
+
+use std::fs;
+
+use support::fleet::address_in;
+use support::sandbox::Sandbox;
+
+fn with_fixtures(folder: &str) -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.script(&format!("cp -r $SRC/../formats/{folder}/. ."));
+    sandbox
+}
+
+/// Points a stored ticket at the port that the sandbox's coordinator has now.
+fn redirect(sandbox: &Sandbox, ticket: &str) {
+    let [old, new] = [ticket, "state/agent.ticket"].map(|it| address_in(sandbox, it));
+    fs::write(sandbox.path(ticket), sandbox.read(ticket).replace(&old, &new)).unwrap();
+}
