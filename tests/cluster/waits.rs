@@ -64,6 +64,15 @@ fn each_wait_is_on_its_own_stack_with_its_kind() {
 }
 
 #[test]
+fn blocked_time_is_ranked_by_the_programs_own_functions() {
+    needs::root();
+    let sandbox = Sandbox::new();
+    sandbox.build("pair", &["-g"]);
+    sandbox.run("record --collect hotspots,waits -o out -- ./pair").exits(0);
+    assert_eq!(sandbox.json("report out --event off-cpu")["rows"][0]["detail"], "pair");
+}
+
+#[test]
 fn a_static_programs_waits_go_by_its_own_functions() {
     needs::root();
     let sandbox = Sandbox::new();

@@ -83,9 +83,10 @@ fn several_events_are_sampled_at_once_and_never_added_together() {
 #[test]
 fn multiple_runs_launches_once_for_each_group_until_one_fails() {
     let sandbox = with_program();
+    sandbox.build("named", &[]);
     let record =
         "record --multiple-runs --count '{page-faults,task-clock}' --count minor-faults,cpu-clock";
-    sandbox.run(&format!("{record} -o all -- sh -c 'echo $FLEETPROF_RUN >> runs; ./counted faults $((10000 << FLEETPROF_RUN))'")).exits(0);
+    sandbox.run(&format!("{record} -o all -- sh -c 'echo $FLEETPROF_RUN >> runs; ./counted faults $((10000 << FLEETPROF_RUN)); ./named 0.05'")).exits(0);
     assert_eq!(sandbox.read("runs"), "0\n1\n2\n");
     let tables = sandbox.tables("all");
     assert_eq!([tables.count("page-faults") / 1000, tables.count("minor-faults") / 1000], [10, 20]);
@@ -93,7 +94,7 @@ fn multiple_runs_launches_once_for_each_group_until_one_fails() {
         ["task-clock", "minor-faults", "cpu-clock"].map(|it| tables.event(it, "counted").run),
         [0, 1, 2]
     );
-    let pids = BTreeSet::from_iter(tables.under("touch_pages").iter().map(|it| it.pid));
+    let pids = BTreeSet::from_iter(tables.under("spin_named").iter().map(|it| it.pid));
     assert_eq!(pids.len(), 1, "only the first run is sampled");
 
     let run = sandbox
@@ -156,7 +157,7 @@ fn a_mistake_or_an_event_that_no_node_has_fails_before_launch() {
     sandbox.script(r#"echo '[{"EventName": "FP_ARITH.SCALAR", "EventCode": "0xc7"}]' > table.json; echo '{' > cut.json"#);
     for (options, cause) in [
         ("--event page-fault", "did you mean page-faults"),
-        ("--count cs --count cylces", "cylces: there is no such event; did you mean cycles"),
+        ("--count faults --count cylces", "cylces: there is no such event; did you mean cycles"),
         ("--count fp_arith.scalar", "need --event-table"),
         ("--count fp_arith.scaler --event-table table.json", "did you mean FP_ARITH.SCALAR"),
         ("--count x --event-table cut.json", "not JSON"),

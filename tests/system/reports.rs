@@ -164,7 +164,6 @@ fn a_real_recording_is_split_by_line_thread_and_event() {
 
     let blocked = sandbox.json("report out --event off-cpu --by thread");
     assert_eq!(blocked["rows"][0]["name"], "pair");
-    assert_eq!(sandbox.json("report out --event off-cpu")["rows"][0]["detail"], "pair");
     let whole = sandbox.run("report out --thread light --width 80").lines_within(80);
     assert_line(&whole, "note: counts, calls, concurrency and regions are totals.*");
     sandbox.run("report out --thread light --show counts").exits(2).says("filter by node alone");
