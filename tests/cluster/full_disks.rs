@@ -79,24 +79,33 @@ fn an_end_that_a_killed_coordinator_could_not_store_costs_nothing() {
 }
 
 #[test]
-fn a_revocation_that_finds_no_room_holds_and_is_saved_later() {
+fn a_revocation_that_finds_no_room_holds_and_is_saved_and_audited_later() {
     let (sandbox, _disk) = with_small_disk("state", "4m");
     // The usual helpers look for the tickets from outside the mount.
-    let _server = sandbox.start("serve --state state --listen 127.0.0.1:0");
+    let server = sandbox.start("serve --state state --listen 127.0.0.1:0");
     let succeeds = |script: &str| {
         sandbox.shell(&format!("{script} && echo yes")).finish().stdout.contains("yes")
     };
     wait_until("the tickets", || succeeds("cp state/agent.ticket state/operator.ticket ."));
     let mut agent = sandbox.start("agent --ticket agent.ticket --name n1 --state n1");
-    wait_until("the node", || {
-        sandbox.run("nodes --ticket operator.ticket").stdout.contains("online")
-    });
+    wait_until("the node", || succeeds("grep -q join state/audit.log"));
+    // A line would fit in what is left of the log's last page.
+    sandbox.script("rm state/audit.log");
     fill(&sandbox, "state");
     sandbox.run("nodes revoke n1 --ticket operator.ticket").exits(125).says("n1 is shut out");
     agent.finish().says("revoked");
-    assert!(succeeds("grep -q 'nodes revoke' state/audit.log"));
+    assert!(!succeeds("test -s state/audit.log"));
+    assert!(server.stderr().contains(r#""action":"nodes revoke""#));
     sandbox.script("rm state/filler");
     wait_until("the save", || succeeds("grep -q n1 state/revoked.json"));
+    wait_until("the audit log", || succeeds("grep -q refused state/audit.log"));
+    let actions = sandbox.script(r#"cut -d '"' -f 8 state/audit.log"#).stdout;
+    assert_eq!(
+        actions,
+        "nodes revoke
+refused
+"
+    );
 }
 
 #[test]

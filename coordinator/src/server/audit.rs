@@ -1,5 +1,6 @@
 //! `audit.log`: a line of JSON for each thing that was started, changed, taken or refused.
 
+use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::Write;
 use std::net::SocketAddr;
@@ -13,6 +14,8 @@ use fleetprof_shared::threads::{blocking, lock};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::ROOM_RETRY;
+
 const FILE_BYTES: u64 = 64 << 20;
 
 /// Besides the one that is being written.
@@ -20,6 +23,9 @@ const OLDER_FILES: u32 = 9;
 
 /// Anyone can be refused, and must not be able to push the rest out of the log.
 const REFUSALS_A_MINUTE: u64 = 10;
+
+/// Enough for every node of the largest fleet to join, in a few megabytes.
+const MOST_UNWRITTEN_LINES: usize = 20_000;
 
 /// Who did it.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -44,8 +50,14 @@ struct Line<'a> {
 /// The default, which an embedded coordinator has, keeps nothing.
 #[derive(Clone, Default)]
 pub struct Audit {
-    path: Option<Arc<Mutex<PathBuf>>>,
+    log: Option<Arc<Mutex<Log>>>,
     refusals: Arc<Mutex<Refusals>>,
+}
+
+struct Log {
+    path: PathBuf,
+    /// Lines that found no room, oldest first.
+    unwritten: VecDeque<String>,
 }
 
 #[derive(Default)]
@@ -57,25 +69,35 @@ struct Refusals {
 
 impl Audit {
     pub fn in_state(state: &Path) -> Self {
-        Self { path: Some(Arc::new(state.join("audit.log").into())), ..Self::default() }
+        let log = Log { path: state.join("audit.log"), unwritten: VecDeque::new() };
+        Self { log: Some(Arc::new(log.into())), ..Self::default() }
     }
 
     /// For what must not happen unrecorded.
     pub async fn require(&self, actor: &Actor, action: &str, details: Value) -> Result<()> {
-        let Some(path) = self.path.clone() else { return Ok(()) };
-        let time = format!("{:.3}", jiff::Timestamp::now());
-        let line = serde_json::to_string(&Line { time, action, actor, details })? + "\n";
-        blocking(move || {
-            let path = lock(&path);
-            append(&path, &line).with_context(|| format!("cannot write {}", path.display()))
-        })
-        .await
+        let Some(log) = self.log.clone() else { return Ok(()) };
+        let line = line(actor, action, details);
+        blocking(move || lock(&log).write(&line)).await
     }
 
-    /// For what must go on even on a full disk, such as a stop.
+    /// For what must go on even on a full disk, such as a stop. The line waits for room.
     pub async fn note(&self, actor: &Actor, action: &str, details: Value) {
-        if let Err(error) = self.require(actor, action, details).await {
-            tracing::warn!("{action} by {actor:?} is not in the audit log: {error:#}");
+        let Some(log) = self.log.clone() else { return };
+        let line = line(actor, action, details);
+        let noted = blocking(move || {
+            let mut locked = lock(&log);
+            let Err(error) = locked.write(&line) else { return Ok(()) };
+            let error = error.context(format!("the audit log lacks {}", line.trim_end()));
+            if locked.unwritten.is_empty() {
+                tokio::spawn(keep_flushing(log.clone()));
+            }
+            if locked.unwritten.len() < MOST_UNWRITTEN_LINES {
+                locked.unwritten.push_back(line);
+            }
+            Err(error)
+        });
+        if let Err(error) = noted.await {
+            tracing::warn!("{error:#}");
         }
     }
 
@@ -84,6 +106,38 @@ impl Audit {
         let address = actor.address.map(|it| it.to_string()).unwrap_or_default();
         tracing::info!("turned away {address}: {reason}");
         self.note(actor, "refused", json!({"reason": reason, "refusals_left_out": left_out})).await;
+    }
+}
+
+fn line(actor: &Actor, action: &str, details: Value) -> String {
+    let time = format!("{:.3}", jiff::Timestamp::now());
+    serde_json::to_string(&Line { time, action, actor, details }).expect("details are an object")
+        + "\n"
+}
+
+async fn keep_flushing(log: Arc<Mutex<Log>>) {
+    loop {
+        tokio::time::sleep(ROOM_RETRY).await;
+        let log = log.clone();
+        if blocking(move || Ok(lock(&log).flush()?)).await.is_ok() {
+            return;
+        }
+    }
+}
+
+impl Log {
+    fn write(&mut self, line: &str) -> Result<()> {
+        self.flush()
+            .and_then(|()| append(&self.path, line))
+            .with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        while let Some(line) = self.unwritten.front() {
+            append(&self.path, line)?;
+            self.unwritten.pop_front();
+        }
+        Ok(())
     }
 }
 
