@@ -16,7 +16,7 @@ fn system_wide_names_what_ran_before_it_and_survives_hotplug_on_debians_kernel()
     let script = format!(
         "set -e; mkdir job; cp $SRC/../guest/whole-machine job/job
         built=$({home} $SRC/../guest/build-x86); strip -o job/fleetprof \"$built\"
-        for name in early late; do $CC -DNAME=spin_$name $SRC/named.c -o job/$name; done
+        for name in early late; do $CC -DFLAT_OUT -DNAME=spin_$name $SRC/named.c -o job/$name; done
         for name in waits counted; do $CC $SRC/$name.c -o job/$name; done
         $SRC/../guest/run job"
     );

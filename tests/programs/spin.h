@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -31,10 +32,21 @@ INLINE void burn(double seconds) {
         burst();
 }
 
-// Gives up after two minutes, so that a failed test leaves nothing spinning.
+// A test that ends removes its folder, and with it the file, which a sleeper may not have seen.
+INLINE int is_folder_gone(void) {
+    struct stat folder;
+    return stat(".", &folder) != 0 || folder.st_nlink == 0;
+}
+
+// Takes a quarter of a CPU, or with -DFLAT_OUT a whole one, so that a test that waits leaves the
+// machine to the others. Gives up after two minutes, so that a killed test leaves nothing spinning.
 INLINE void burn_until_file(const char *path) {
-    for (time_t end = time(0) + 120; access(path, F_OK) != 0 && time(0) < end;)
-        burst();
+    for (time_t end = time(0) + 120; access(path, F_OK) != 0 && !is_folder_gone() && time(0) < end;) {
+        burn(0.003);
+#ifndef FLAT_OUT
+        usleep(9000);
+#endif
+    }
 }
 
 // HOW is a number of seconds, or else a file to wait for.

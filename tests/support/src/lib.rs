@@ -35,18 +35,20 @@ use std::time::{Duration, Instant};
 const PATIENCE: Duration = Duration::from_secs(90);
 
 const SHORTEST_REST: Duration = Duration::from_millis(5);
-const LONGEST_REST: Duration = Duration::from_millis(100);
+const LONGEST_REST: Duration = Duration::from_millis(250);
 
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     let began = Instant::now();
     loop {
+        let looked = Instant::now();
         if let Some(found) = look() {
             return found;
         }
         assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
-        // A look often runs a command, which a long wait should not repeat at a high rate.
-        std::thread::sleep((began.elapsed() / 10).clamp(SHORTEST_REST, LONGEST_REST));
+        // A look often runs a command, which would take a whole CPU if it were repeated at once.
+        let rest = (began.elapsed() / 20).max(looked.elapsed() * 4);
+        std::thread::sleep(rest.clamp(SHORTEST_REST, LONGEST_REST));
     }
 }
 
