@@ -60,6 +60,8 @@ fn a_plt_stub_is_named_after_its_target_and_has_its_true_caller() {
 fn so_it_does_with_musl_whose_trampoline_has_no_tables() {
     needs::tool("musl-gcc", "musl-gcc --version");
     let (tables, _) = record_stacks("musl-gcc -O2 -static", "", "signal");
-    let status = tables.status(tables.within("spin_handler")[0]);
+    // Any one sample may be truncated by chance.
+    let mut statuses = tables.within("spin_handler").into_iter().map(|it| tables.status(it));
+    let status = statuses.find(|status| *status != "truncated").unwrap();
     expect_interrupted(&tables, status, &["interrupted", "await_signal", "main"]);
 }

@@ -82,10 +82,11 @@ fn a_limit_that_is_reached_after_a_restart_is_named_too() {
 fn an_agent_over_its_cpu_budget_thins_with_weights_that_hold() {
     let sandbox = Sandbox::new();
     sandbox.build("split", &[]);
+    // Its samples cost more than this even where `split` gets only a tenth of a CPU.
     sandbox
-        .run("record -q -F 9999 --cpu-budget 1.5% -o out -- ./split 6")
+        .run("record -q -F 9999 --cpu-budget 0.5% -o out -- ./split 6")
         .exits(0)
-        .says("--cpu-budget of 1.5% of a CPU");
+        .says("--cpu-budget of 0.5% of a CPU");
     assert_weights_hold(&sandbox.tables("out"), 6.0);
 }
 

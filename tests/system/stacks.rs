@@ -38,7 +38,8 @@ fn frame_pointers_carry_a_stack_on_past_the_copy() {
     let whole = [&["spin_deep"][..], &["recurse"; 80], &["main"]].concat();
     let (tables, _) = record_stacks(WITH_FRAME_POINTERS, "", "shallow 80");
     let spliced = tables.expect(&whole, "complete");
-    assert_eq!(tables.calls(spliced[0])[82..], tables.calls(tables.within("spin_shallow")[0])[2..]);
+    let shallow = tables.expect(&["spin_shallow", "main"], "complete");
+    assert_eq!(tables.calls(spliced[0])[82..], tables.calls(shallow[0])[2..]);
     record_stacks(WITH_FRAME_POINTERS, "", "shallow array")
         .0
         .expect(&["spin_deep", "hold_array", "main"], "complete");
