@@ -1,13 +1,15 @@
 //! The ITT library on aarch64.
 
+use support::itt::{GATED, flags_for};
+
 use crate::machines::{COUNTING_16K, Job};
 
 pub const JOB: Job = Job {
     name: "markers",
-    build: "CC=aarch64-linux-gnu-gcc $SRC/../../examples/markers/build-ittnotify ../itt
-        $CC $SRC/marked.c -o marked -I../itt/include ../itt/libittnotify.a -ldl",
-    run: "fleetprof record --start-paused -o out/gated -- \
-        ./marked a=0.05 resume frame b=0.1 /frame pause c=0.05 odd resume odd",
+    build: || format!("$CC $SRC/marked.c -o marked {}", flags_for("aarch64-linux-gnu-gcc")),
+    run: || {
+        format!("fleetprof record --start-paused -o out/gated -- ./marked {GATED} odd resume odd")
+    },
 };
 
 #[test]

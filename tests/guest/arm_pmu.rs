@@ -12,8 +12,8 @@ const LONG_INSTRUCTIONS: f64 = 1e9;
 
 pub const COUNTING_JOB: Job = Job {
     name: "pmu",
-    build: "for name in arm_loop hog; do $CC -static $SRC/$name.c -o $name; done",
-    run: COUNTING_SCRIPT,
+    build: || "for name in arm_loop hog; do $CC -static $SRC/$name.c -o $name; done".into(),
+    run: || COUNTING_SCRIPT.into(),
 };
 
 const COUNTING_SCRIPT: &str = r#"
@@ -163,8 +163,11 @@ fn hardware_events_are_counted_sampled_and_multiplexed() {
 
 pub const TWO_CPU_JOB: Job = Job {
     name: "two-cpus",
-    build: "for name in arm_loop counted entry_loops waits; do $CC -static $SRC/$name.c -o $name; done",
-    run: TWO_CPU_SCRIPT,
+    build: || {
+        "for name in arm_loop counted entry_loops waits; do $CC -static $SRC/$name.c -o $name; done"
+            .into()
+    },
+    run: || TWO_CPU_SCRIPT.into(),
 };
 
 const TWO_CPU_SCRIPT: &str = r#"

@@ -5,7 +5,7 @@ use crate::machines::{ArmGuest, COUNTING_4K, COUNTING_16K, Job};
 use support::results::Tables;
 use support::sandbox::Sandbox;
 
-pub const JOB: Job = Job { name: "stacks", build: BUILD, run: SCRIPT };
+pub const JOB: Job = Job { name: "stacks", build: || BUILD.into(), run: || SCRIPT.into() };
 
 const BUILD: &str = "
     $CC -DLIBRARY -shared -fPIC $SRC/named.c -o libnamed.so

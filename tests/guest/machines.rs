@@ -14,9 +14,9 @@ use crate::{arm_markers, arm_pmu, arm_stacks};
 pub struct Job {
     pub name: &'static str,
     /// A script for this machine, with a `$CC` that builds for Arm without frame pointers.
-    pub build: &'static str,
+    pub build: fn() -> String,
     /// A script for the guest.
-    pub run: &'static str,
+    pub run: fn() -> String,
 }
 
 pub struct ArmGuest {
@@ -72,8 +72,8 @@ impl ArmGuest {
         fs::create_dir(sandbox.path("job")).unwrap();
         let (mut builds, mut runs) = (String::new(), String::new());
         for Job { name, build, run } in self.jobs {
-            fs::write(sandbox.path(&format!("job/{name}.job")), run).unwrap();
-            builds += &format!("{build}\n");
+            fs::write(sandbox.path(&format!("job/{name}.job")), run()).unwrap();
+            builds += &format!("{}\n", build());
             runs += &format!("sh -ex {name}.job && :; echo $? >out/{name}.status\n");
         }
         fs::write(sandbox.path("job/job"), runs).unwrap();

@@ -5,6 +5,7 @@ use std::process::Command;
 
 use support::needs;
 use support::paths::{project, tools};
+use support::process::Running;
 use support::sandbox::Sandbox;
 use support::synthetic::Fleet;
 
@@ -13,10 +14,8 @@ const HOSTILE: &str = "</script><script>alert(1)</script><img src=x onerror=aler
 
 /// Returns its stdout. A browser, or a large result, can outlast the sandbox's patience.
 #[track_caller]
-fn patiently(command: &mut Command) -> Vec<u8> {
-    let output = command.output().unwrap();
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
-    output.stdout
+fn patiently(command: &mut Command) -> String {
+    Running::start(command).finish_without_limit().exits(0).stdout
 }
 
 #[track_caller]

@@ -1,12 +1,12 @@
 //! The release tarball and the .deb, and the man pages and completions in them.
 
 use std::process::{Command, Stdio};
-use std::sync::OnceLock;
+use std::sync::{Once, OnceLock};
 
 use support::deployment::{long_script, shell};
 use support::fleet::{TICKET, serve, wait_for_online};
 use support::needs;
-use support::paths::project;
+use support::paths::{chosen_binaries, project, target};
 use support::process::{Finished, column};
 use support::sandbox::Sandbox;
 use support::wait_until;
@@ -15,19 +15,30 @@ use support::wait_until;
 pub fn static_binaries() -> &'static str {
     static ASSIGNMENT: OnceLock<String> = OnceLock::new();
     ASSIGNMENT.get_or_init(|| {
-        let folder = std::env::var("FLEETPROF_BINARIES").unwrap_or_else(|_| {
+        let folder = chosen_binaries().unwrap_or_else(|| {
             let mut build = Command::new(project().join("deploy/package/build-static"));
             let built = build.stderr(Stdio::inherit()).output().unwrap();
             assert!(built.status.success());
-            String::from_utf8(built.stdout).unwrap()
+            String::from_utf8(built.stdout).unwrap().trim_end().into()
         });
-        format!("FLEETPROF_BINARIES={}", shlex::try_quote(folder.trim_end()).unwrap())
+        format!("FLEETPROF_BINARIES={}", shlex::try_quote(folder.to_str().unwrap()).unwrap())
     })
 }
 
-/// Into the folder `packages`.
-pub fn build_packages(sandbox: &Sandbox) {
-    long_script(sandbox, &format!("{} \"$DEPLOY/package/build\" packages", static_binaries()));
+fn build_packages(sandbox: &Sandbox, folder: &str) {
+    long_script(sandbox, &format!("{} \"$DEPLOY/package/build\" {folder}", static_binaries()));
+}
+
+/// Puts them in the folder `packages`. They are built once.
+pub fn copy_packages(sandbox: &Sandbox) {
+    static BUILT: Once = Once::new();
+    let kept = target().join("tmp/packages");
+    let kept = shlex::try_quote(kept.to_str().unwrap()).unwrap();
+    BUILT.call_once(|| {
+        sandbox.script(&format!("rm -rf {kept}"));
+        build_packages(sandbox, &kept);
+    });
+    sandbox.script(&format!("cp -r {kept} packages"));
 }
 
 /// Of `record --local-nodes 4 -- ./split`, and then `report --format json`.
@@ -54,10 +65,10 @@ fn check_extras(sandbox: &Sandbox, prefix: &str, zsh_folder: &str) {
 fn the_tarball_runs_the_main_job_wherever_it_is_unpacked_and_is_reproducible() {
     needs::tool("dpkg-deb", "dpkg-deb --version");
     let sandbox = support::itt::marked();
-    build_packages(&sandbox);
-    sandbox.script("mv packages first; cd first; sha256sum --check SHA256SUMS");
-    build_packages(&sandbox);
-    assert_eq!(sandbox.read("first/SHA256SUMS"), sandbox.read("packages/SHA256SUMS"));
+    copy_packages(&sandbox);
+    sandbox.script("cd packages; sha256sum --check SHA256SUMS");
+    build_packages(&sandbox, "again");
+    assert_eq!(sandbox.read("again/SHA256SUMS"), sandbox.read("packages/SHA256SUMS"));
 
     sandbox.build("split", &[]);
     sandbox.script("mkdir opt; tar -xf packages/*.tar.gz -C opt --strip-components 1");
@@ -78,7 +89,7 @@ fn the_deb_runs_the_main_job_and_its_agent_joins_by_name_where_there_is_no_libc(
     needs::tool("dpkg and busybox", "dpkg --version && busybox true");
     needs::root();
     let sandbox = Sandbox::new();
-    build_packages(&sandbox);
+    copy_packages(&sandbox);
     let dpkg = "dpkg --root=$PWD/root --log=$PWD/dpkg.log";
     sandbox.script(&format!(
         "mkdir -p root/bin root/dev root/proc root/sys root/tmp root/var/lib/dpkg

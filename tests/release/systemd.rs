@@ -1,6 +1,6 @@
 //! The units, under a running systemd.
 
-use crate::packages::build_packages;
+use crate::packages::copy_packages;
 use support::deployment::{lacks, long_script};
 use support::needs;
 use support::sandbox::Sandbox;
@@ -10,7 +10,7 @@ fn the_debs_units_record_under_a_running_systemd_and_follow_an_upgrade_and_a_rem
     let probe = "test -e $TOOLS/guest/kernel && test -x /lib/systemd/systemd && dpkg --version";
     needs::tool("QEMU, a guest kernel, systemd and dpkg", probe);
     let sandbox = Sandbox::new();
-    build_packages(&sandbox);
+    copy_packages(&sandbox);
     long_script(&sandbox, "$SRC/../release/boot-systemd packages/*.deb job");
     for result in ["process", "machine"] {
         let tables = sandbox.tables(&format!("job/out/{result}"));

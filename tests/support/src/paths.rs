@@ -19,7 +19,7 @@ pub fn target() -> PathBuf {
 }
 
 /// `FLEETPROF_BINARIES` names a folder with other builds of both binaries to test.
-fn chosen_binaries() -> Option<PathBuf> {
+pub fn chosen_binaries() -> Option<PathBuf> {
     env::var_os("FLEETPROF_BINARIES").map(|folder| project().join(folder))
 }
 
