@@ -1,8 +1,14 @@
 //! The user registers of a sample, by their DWARF numbers.
 
-#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
-#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
-mod arch;
+#[cfg_attr(not(target_arch = "aarch64"), expect(dead_code))]
+mod aarch64;
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+mod x86_64;
+
+#[cfg(target_arch = "aarch64")]
+use aarch64 as arch;
+#[cfg(target_arch = "x86_64")]
+use x86_64 as arch;
 
 pub use arch::{KERNEL_ORDER, SAMPLED_MASK};
 pub use gimli::Register;

@@ -1,13 +1,15 @@
 //! Walks a sample's stack from its innermost frame outwards.
 
-#[cfg_attr(target_arch = "aarch64", path = "aarch64/mod.rs")]
-#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
-mod arch;
+// Both architectures are compiled everywhere, so that any machine checks them.
+#[cfg_attr(not(target_arch = "aarch64"), expect(dead_code))]
+mod aarch64;
 mod depth;
 mod rule;
 mod shortcuts;
 mod tables;
 mod undescribed;
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+mod x86_64;
 
 use fleetprof_shared::batch::{StackStatus, Tid};
 use fleetprof_shared::plan::StackMode;
@@ -20,8 +22,12 @@ use super::modules::{ANONYMOUS, KERNEL, Modules, UNKNOWN};
 use super::names::{KernelNames, Notes};
 use super::process::Process;
 use crate::perf::{Registers, StackSample};
+#[cfg(target_arch = "aarch64")]
+use aarch64 as arch;
 use rule::{Failure, Rule, StackCopy, Step};
 use shortcuts::Shortcuts;
+#[cfg(target_arch = "x86_64")]
+use x86_64 as arch;
 
 /// More than fit in the largest stack copy, so only a loop in corrupt tables gets here.
 const MOST_FRAMES: usize = 8192;
