@@ -32,6 +32,6 @@ await() {
 
 # at_low_priority COMMAND...: for use in a background job, since it changes the shell's own.
 at_low_priority() {
-    renice -n 5 -p "$BASHPID" >/dev/null
+    renice -n 19 -p "$BASHPID" >/dev/null
     "$@"
 }

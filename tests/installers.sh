@@ -155,21 +155,23 @@ install_runtimes() {
     ln -sf "$tools/python/bin/python3.12" "$tools/bin/"
 }
 
-# A real Rust program, optimized and with full debug info.
+# A real Rust program, optimized and with full debug info. A second pass across its codegen units
+# would take half as long again.
 install_ripgrep() {
     [[ -e $tools/bin/rg ]] ||
-        CARGO_PROFILE_RELEASE_DEBUG=true cargo install --quiet --locked --root "$tools" ripgrep@14.1.1
+        CARGO_PROFILE_RELEASE_DEBUG=true CARGO_PROFILE_RELEASE_LTO=off \
+            cargo install --quiet --locked --root "$tools" ripgrep@14.1.1
 }
 
-# What `go tool pprof` runs. Go compiles it on first use, which takes longer than a test waits.
+# What `go tool pprof` runs, without the rest of Go.
 install_pprof() {
     [[ ! -e $tools/bin/pprof ]] || return 0
-    # Without cgo, it brings no C compiler.
-    from_conda_forge go go go-nocgo=1.26.3
-    local built
-    built=$(env -i HOME="$tools/go/home" GOCACHE="$tools/go/cache" GOPROXY=off GOTOOLCHAIN=local CGO_ENABLED=0 \
-        "$tools/go/bin/go" tool -n pprof)
-    cp "$built" "$tools/bin/pprof"
+    update_package_lists
+    (
+        download "$(apt-cache depends golang-go | awk '/Depends: golang-.*-go$/ { print $2 }')"
+        dpkg --fsys-tarfile golang-*.deb | tar -x --wildcards --transform 's|.*/||' '*/tool/*/pprof'
+        mv pprof "$tools/bin"
+    )
 }
 
 install_kubernetes() {
