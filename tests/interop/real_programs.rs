@@ -11,14 +11,14 @@ fn check(program: &RealProgram, least_whole: f64) -> (Sandbox, Value) {
     let what = format!("{} and perf", program.name);
     needs::tool(&what, &format!("command -v {path} && perf --version"));
     let sandbox = Sandbox::new();
-    sandbox.script(program.prepare);
-    sandbox.script(&format!("fleetprof record -o out -- {} > /dev/null", program.command));
+    program.write_work(&sandbox, 1.2);
+    sandbox.script("fleetprof record -o out -- sh work");
     let report = sandbox.json("report out");
     let count = |field: &str| report["nodes"][0][field].as_f64().unwrap();
     let whole = 1.0 - (count("truncated_samples") + count("broken_samples")) / count("samples");
     assert!(count("samples") > 500.0 && whole >= least_whole, "{whole} of {}", report["nodes"]);
 
-    let compared = beside_perf(&sandbox, program.command);
+    let compared = beside_perf(&sandbox);
     // Two runs of about 1,500 samples each, on a machine that is busy with other tests.
     let agrees =
         |(_, perf, ours): &(_, f64, f64)| *ours > 0.0 && (ours - perf).abs() < 0.05 + perf / 5.0;

@@ -9,7 +9,9 @@ use fleetprof_results::ResultFolder;
 use fleetprof_results::tables::{NodeRow, StackRow};
 use support::measure::{Cost, judge, measure_times, sized};
 use support::needs;
-use support::real_programs::{PERL, PYTHON, RIPGREP, XZ, beside_perf, samples_in_perf_data};
+use support::real_programs::{
+    PERL, PYTHON, RIPGREP, RealProgram, XZ, beside_perf, samples_in_perf_data,
+};
 use support::sandbox::Sandbox;
 
 const RUNS: usize = 3;
@@ -62,12 +64,8 @@ fn whole_share(sandbox: &Sandbox) -> (i64, f64) {
 /// Our CPU time from a raw log to a printed report, as a share of perf's.
 fn share_of_perf() -> f64 {
     let sandbox = Sandbox::new();
-    sandbox.script(RIPGREP.prepare);
-    // It searches the tests, so a turn grows with them.
-    let search = format!("{}{}", RIPGREP.command, sized("", "/?"));
-    let turns = (sized(RIPGREP_CPU_S, 0.001) / Cost::of(&sandbox, &search).cpu_s).ceil();
-    let work = format!("for turn in $(seq {turns}); do {search} > /dev/null; done");
-    std::fs::write(sandbox.path("work"), work).unwrap();
+    let search = format!("{}{}", RIPGREP.command, sized("", "/?")).leak();
+    RealProgram { command: search, ..RIPGREP }.write_work(&sandbox, sized(RIPGREP_CPU_S, 0.01));
     sandbox
         .script("fleetprof record -q --no-finalize -o out -- sh work; fleetprof finalize -q out");
     sandbox.script(
@@ -86,18 +84,13 @@ fn main() -> ExitCode {
         "ripgrep, perf and GNU time",
         "$TOOLS/bin/rg -V && perf --version && /usr/bin/time true",
     );
-    let (programs, turns) = sized((vec![XZ, PYTHON, PERL, RIPGREP], 5), (vec![PERL], 1));
-    for program in programs {
+    for program in sized(vec![XZ, PYTHON, PERL, RIPGREP], vec![PERL]) {
         let sandbox = Sandbox::new();
-        std::fs::write(
-            sandbox.path("work"),
-            format!("for turn in $(seq {turns}); do {} > /dev/null; done", program.command),
-        )
-        .unwrap();
-        sandbox.script(&format!("{}; fleetprof record -q -o out -- sh work", program.prepare));
+        program.write_work(&sandbox, sized(7.5, 0.1));
+        sandbox.script("fleetprof record -q -o out -- sh work");
         let (samples, whole) = whole_share(&sandbox);
         println!("{}: {whole:.2}% of {samples} stacks are whole", program.name);
-        for (name, perf, ours) in beside_perf(&sandbox, "sh work") {
+        for (name, perf, ours) in beside_perf(&sandbox) {
             println!("  {name}: {:.1}% by perf, {:.1}% by us", perf * 100.0, ours * 100.0);
         }
     }

@@ -10,9 +10,11 @@ use crate::sandbox::Sandbox;
 /// Weights by the names that they are grouped by.
 pub type Totals = BTreeMap<Vec<String>, i64>;
 
-/// It has none of this machine's variables, and its libraries keep to loopback.
+/// It has none of this machine's variables, and its libraries keep to loopback. Spark's JVM is set
+/// up for a short run.
 const PYTHON: &str = "env -i PATH=$TOOLS/venv/bin:$PATH HOME=$PWD LANG=C.UTF-8 \
     AWS_EC2_METADATA_DISABLED=true SPARK_LOCAL_IP=127.0.0.1 SPARK_LOCAL_HOSTNAME=localhost \
+    JAVA_TOOL_OPTIONS='-XX:TieredStopAtLevel=1 -XX:+UseSerialGC' \
     PYSPARK_SUBMIT_ARGS='--master local[1] --conf spark.ui.enabled=false pyspark-shell'";
 
 /// Runs a program that leaves its answer in the variable `answer`.

@@ -8,8 +8,22 @@ pub struct RealProgram {
     pub name: &'static str,
     /// A script that makes its input, or fails if the program is absent.
     pub prepare: &'static str,
-    /// About a second and a half.
+    /// About a second, but that depends on the machine.
     pub command: &'static str,
+}
+
+impl RealProgram {
+    /// Makes the input, and a script `work` that repeats the command until it has had that much CPU.
+    pub fn write_work(&self, sandbox: &Sandbox, cpu_seconds: f64) {
+        sandbox.script(self.prepare);
+        let (command, ticks) = (self.command, (cpu_seconds * 100.0).ceil());
+        // These two fields of `stat` are the time of the shell's children.
+        let script = format!(
+            "until read -r stat </proc/$$/stat; set -- $stat; [ $((${{16}} + ${{17}})) -ge {ticks} ]
+            do {command} >/dev/null || exit; done"
+        );
+        std::fs::write(sandbox.path("work"), script).unwrap();
+    }
 }
 
 pub const XZ: RealProgram =
@@ -40,11 +54,9 @@ pub const RIPGREP: RealProgram = RealProgram {
 };
 
 /// By perf, and then by us: the share of all samples in each of perf's hottest modules and named
-/// functions outside the kernel. `out` must hold our recording of the same work.
-pub fn beside_perf(sandbox: &Sandbox, command: &str) -> Vec<(String, f64, f64)> {
-    sandbox.script(&format!(
-        "perf record -q -N -e cpu-clock -F 999 -o perf.data -- {command} > /dev/null"
-    ));
+/// functions outside the kernel. `out` must hold our recording of `work`.
+pub fn beside_perf(sandbox: &Sandbox) -> Vec<(String, f64, f64)> {
+    sandbox.script("perf record -q -N -e cpu-clock -F 999 -o perf.data -- sh work");
     let (report, mut compared) = (sandbox.json("report out"), Vec::new());
     for (key, field) in [("dso", "module"), ("symbol", "function")] {
         let mut shares = BTreeMap::<_, f64>::new();
