@@ -88,7 +88,8 @@ fn a_revocation_that_finds_no_room_holds_and_is_saved_and_audited_later() {
     };
     wait_until("the tickets", || succeeds("cp state/agent.ticket state/operator.ticket ."));
     let mut agent = sandbox.start("agent --ticket agent.ticket --name n1 --state n1");
-    wait_until("the node", || succeeds("grep -q join state/audit.log"));
+    wait_until("the node", || agent.stderr().contains("joined the coordinator"));
+    assert!(succeeds("grep -q join state/audit.log"));
     // A line would fit in what is left of the log's last page.
     sandbox.script("rm state/audit.log");
     fill(&sandbox, "state");
