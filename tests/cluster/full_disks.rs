@@ -101,12 +101,7 @@ fn a_revocation_that_finds_no_room_holds_and_is_saved_and_audited_later() {
     wait_until("the save", || succeeds("grep -q n1 state/revoked.json"));
     wait_until("the audit log", || succeeds("grep -q refused state/audit.log"));
     let actions = sandbox.script(r#"cut -d '"' -f 8 state/audit.log"#).stdout;
-    assert_eq!(
-        actions,
-        "nodes revoke
-refused
-"
-    );
+    assert_eq!(actions, "nodes revoke\nrefused\n");
 }
 
 #[test]

@@ -12,7 +12,7 @@ use fleetprof_shared::ticket::{Grant, Role, Secret, Ticket};
 use quinn::Connection;
 use serde_json::json;
 
-use super::{Actor, Coordinator, ROOM_RETRY};
+use super::{Actor, Coordinator, retry_write};
 use crate::fleet::Presence;
 
 pub struct Operator {
@@ -94,7 +94,8 @@ pub async fn revoke(
     }
     coordinator.audit.note(&operator.actor, "nodes revoke", json!({"node": name})).await;
     if outcome.is_err() {
-        tokio::spawn(keep_saving_revocations(coordinator.clone()));
+        let saving = coordinator.clone();
+        retry_write(move || saving.fleet.save_revocations());
     }
     outcome.with_context(|| {
         format!(
@@ -102,16 +103,6 @@ pub async fn revoke(
              saved, which is tried every few seconds"
         )
     })
-}
-
-async fn keep_saving_revocations(coordinator: Arc<Coordinator>) {
-    loop {
-        tokio::time::sleep(ROOM_RETRY).await;
-        let saving = coordinator.clone();
-        if blocking(move || saving.fleet.save_revocations()).await.is_ok() {
-            return;
-        }
-    }
 }
 
 pub async fn forget(

@@ -14,7 +14,7 @@ use fleetprof_shared::threads::{blocking, lock};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::ROOM_RETRY;
+use super::retry_write;
 
 const FILE_BYTES: u64 = 64 << 20;
 
@@ -89,7 +89,8 @@ impl Audit {
             let Err(error) = locked.write(&line) else { return Ok(()) };
             let error = error.context(format!("the audit log lacks {}", line.trim_end()));
             if locked.unwritten.is_empty() {
-                tokio::spawn(keep_flushing(log.clone()));
+                let log = log.clone();
+                retry_write(move || Ok(lock(&log).flush()?));
             }
             if locked.unwritten.len() < MOST_UNWRITTEN_LINES {
                 locked.unwritten.push_back(line);
@@ -113,16 +114,6 @@ fn line(actor: &Actor, action: &str, details: Value) -> String {
     let time = format!("{:.3}", jiff::Timestamp::now());
     serde_json::to_string(&Line { time, action, actor, details }).expect("details are an object")
         + "\n"
-}
-
-async fn keep_flushing(log: Arc<Mutex<Log>>) {
-    loop {
-        tokio::time::sleep(ROOM_RETRY).await;
-        let log = log.clone();
-        if blocking(move || Ok(lock(&log).flush()?)).await.is_ok() {
-            return;
-        }
-    }
 }
 
 impl Log {

@@ -48,6 +48,18 @@ use crate::recording::Runner;
 
 const ROOM_RETRY: Duration = Duration::from_secs(2);
 
+/// Repeats a write that found no room, in the background, until it succeeds.
+fn retry_write(write: impl Fn() -> Result<()> + Clone + Send + 'static) {
+    tokio::spawn(async move {
+        loop {
+            tokio::time::sleep(ROOM_RETRY).await;
+            if blocking(write.clone()).await.is_ok() {
+                return;
+            }
+        }
+    });
+}
+
 pub struct Coordinator {
     endpoint: Endpoint,
     pub credentials: Credentials,
