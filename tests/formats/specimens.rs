@@ -178,6 +178,7 @@ pub fn batch() -> Batch {
         }],
         last_rank_exit: Some(SPAN.end),
         metrics: Vec::new(),
+        thread_states: Vec::new(),
         target: Default::default(),
     }
 }

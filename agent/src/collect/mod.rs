@@ -6,7 +6,9 @@
 //! samples, and to the command line's `COLLECT_CHOICES`. The header of `metrics/mod.rs` says how to
 //! add a metric.
 
+mod blocking_call;
 mod calls;
+pub mod dump;
 mod flops;
 pub mod markers;
 pub mod metrics;

@@ -27,6 +27,18 @@ pub enum ThreadState {
     Blocked,
 }
 
+/// The totals since a thread began.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SchedulerCounts {
+    pub running_ns: u64,
+    /// The kernel adds each wait in the run queue only when it ends.
+    pub queued_ns: u64,
+    /// How often the thread was put on a CPU.
+    pub turns: u64,
+    /// How often it blocked.
+    pub blocks: u64,
+}
+
 /// Where a thread is blocked.
 pub struct ProbedStack {
     /// It is empty if the agent may not trace the process.
@@ -47,6 +59,25 @@ pub fn state_and_cpu(pid: Pid, tid: Tid) -> Option<(char, u16)> {
     let stat = read_task_file(pid, tid, "stat")?;
     let mut fields = stat.rsplit_once(") ")?.1.split(' ');
     Some((fields.next()?.chars().next()?, fields.nth(35)?.parse().ok()?))
+}
+
+/// Leaves `blocks` at zero.
+pub fn read_schedstat(pid: Pid, tid: Tid) -> Option<SchedulerCounts> {
+    let text = read_task_file(pid, tid, "schedstat")?;
+    let mut numbers = text.split_whitespace().map(|word| word.parse().ok());
+    let [running_ns, queued_ns, turns] = [(); 3].map(|()| numbers.next().flatten());
+    Some(SchedulerCounts {
+        running_ns: running_ns?,
+        queued_ns: queued_ns?,
+        turns: turns?,
+        blocks: 0,
+    })
+}
+
+pub fn read_blocks(pid: Pid, tid: Tid) -> Option<u64> {
+    let status = read_task_file(pid, tid, "status")?;
+    let mut lines = status.lines().rev();
+    lines.find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"))?.trim().parse().ok()
 }
 
 /// `/proc` reports runnable threads as running; the next switch-in record corrects this.

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::BufReader;
 use std::sync::{Arc, Mutex, Weak};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use fleetprof_core::batch::{Pid, Tid};
 use fleetprof_core::clock::node_now;
 use fleetprof_core::sync::lock;
@@ -23,9 +23,12 @@ use super::memory::{TaskFile, open_task_file, refusal};
 use super::node_options::is_node_name;
 use super::perf_map::LivePerfMap;
 use super::polling::Polling;
-use super::proc::{affinity, program_name, read_memory_map, read_process};
+use super::proc::{
+    affinity, program_name, read_memory_map, read_process, read_process_without_maps,
+};
 use super::rank::launcher_of;
 use super::stack_watcher::StackWatcher;
+use super::unresponsive::Unresponsive;
 
 /// Reading kallsyms costs as much as 20,000 samples, so all recordings share the result for as
 /// long as the same kernel modules are loaded.
@@ -35,6 +38,8 @@ pub struct LiveHost {
     containers: RefCell<Containers>,
     watcher: StackWatcher,
     pub polling: Polling,
+    /// What is not to be read. Only a stack dump looks for such things.
+    pub unresponsive: RefCell<Unresponsive>,
     is_job: bool,
 }
 
@@ -50,8 +55,13 @@ impl LiveHost {
             containers: containers.into(),
             watcher: StackWatcher::default(),
             polling: Polling::default(),
+            unresponsive: RefCell::default(),
             is_job: matches!(origin, TargetOrigin::Job),
         }
+    }
+
+    fn responsive(&self, pid: Pid) -> Option<Pid> {
+        (!self.unresponsive.borrow().has_process(pid)).then_some(pid)
     }
 }
 
@@ -68,6 +78,10 @@ impl Host for LiveHost {
     }
 
     fn open_binary(&self, mmap: MmapEvent<'_>) -> Result<Option<OpenedFile>> {
+        ensure!(
+            !self.unresponsive.borrow().has_file(mmap.mapping),
+            "its file system does not answer"
+        );
         open_binary(mmap)
     }
 
@@ -99,11 +113,15 @@ impl Host for LiveHost {
     }
 
     fn process(&self, pid: Pid) -> Option<ProcInfo> {
-        read_process(pid)
+        if self.responsive(pid).is_some() {
+            read_process(pid)
+        } else {
+            read_process_without_maps(pid)
+        }
     }
 
     fn launcher(&self, pid: Pid) -> Option<LauncherInfo> {
-        launcher_of(pid)
+        launcher_of(self.responsive(pid)?)
     }
 
     fn container(&self, pid: Pid) -> Option<ContainerInfo> {
@@ -117,11 +135,11 @@ impl Host for LiveHost {
     }
 
     fn memory_map(&self, pid: Pid, tid: Tid) -> Option<MemoryMap> {
-        read_memory_map(pid, tid)
+        read_memory_map(self.responsive(pid)?, tid)
     }
 
     fn open_memory(&self, pid: Pid, tid: Tid) -> Option<File> {
-        open_task_file(pid, tid, TaskFile::Memory)
+        open_task_file(self.responsive(pid)?, tid, TaskFile::Memory)
     }
 
     fn memory_refusal(&self, pid: Pid) -> Option<String> {

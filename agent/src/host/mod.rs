@@ -25,5 +25,6 @@ pub mod rank;
 pub mod rights;
 mod stack_watcher;
 pub mod tcp_sockets;
+pub mod unresponsive;
 
 pub use live::LiveHost;

@@ -16,6 +16,10 @@ use procfs::process::{Process, Stat, StatFlags, Status, all_processes};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use rustix::time::{ClockId, clock_gettime};
 
+/// How the paths of shared memory begin. Open MPI falls back to its folder in `/tmp`.
+const SHARED_MEMORY: [&str; 6] =
+    ["/dev/shm/", "/SYSV", "/memfd:", "/dev/zero", "/anon_hugepage", "/tmp/ompi."];
+
 /// A process's `stat`, or `None` once the process has exited.
 pub fn live_stat(pid: Pid) -> Option<Stat> {
     Process::new(pid.0).ok()?.stat().ok().filter(is_alive)
@@ -134,6 +138,18 @@ pub fn numbers_in(folder: &str) -> impl Iterator<Item = i32> + use<> {
 
 /// A process's threads and executable mappings.
 pub fn read_process(pid: Pid) -> Option<ProcInfo> {
+    let process = read_process_without_maps(pid)?;
+    // The procfs crate would reject the whole list over one path that is not UTF-8.
+    let maps = fs::read(format!("/proc/{}/maps", process.seen_through.0));
+    Some(ProcInfo {
+        is_private: matches!(&maps, Err(error) if error.kind() == ErrorKind::PermissionDenied),
+        mappings: executable_mappings(&maps.unwrap_or_default()).collect(),
+        ..process
+    })
+}
+
+/// Unlike its mappings, these can be read while a process holds the lock on its address space.
+pub fn read_process_without_maps(pid: Pid) -> Option<ProcInfo> {
     let process = Process::new(pid.0).ok()?;
     let stat = process.stat().ok()?;
     let thread = |task: procfs::process::Task| {
@@ -142,17 +158,14 @@ pub fn read_process(pid: Pid) -> Option<ProcInfo> {
     let threads: Vec<_> = process.tasks().ok()?.flatten().filter_map(thread).collect();
     // Once the main thread has exited, `/proc/PID` shows no memory.
     let seen_through = Pid(threads.first()?.0.0);
-    // The procfs crate would reject the whole list over one path that is not UTF-8.
-    let maps = fs::read(format!("/proc/{}/maps", seen_through.0));
     Some(ProcInfo {
         parent: Pid(stat.ppid),
         began: start_time(&stat),
-        is_private: matches!(&maps, Err(error) if error.kind() == ErrorKind::PermissionDenied),
         is_kernel_thread: stat.flags & StatFlags::PF_KTHREAD.bits() != 0,
         name: stat.comm,
         threads,
-        mappings: executable_mappings(&maps.unwrap_or_default()).collect(),
         seen_through,
+        ..ProcInfo::default()
     })
 }
 
@@ -170,6 +183,17 @@ pub fn read_memory_map(pid: Pid, tid: Tid) -> Option<MemoryMap> {
 
 pub fn executable_mappings(maps: &[u8]) -> impl Iterator<Item = Mapping> {
     regions(maps).filter(|region| region.is_executable).map(|region| region.mapping)
+}
+
+/// The writable mappings of shared memory. Those of devices and of files on disk are left out,
+/// since reading them can have effects, or block.
+pub fn shared_memory(maps: &[u8]) -> impl Iterator<Item = Mapping> {
+    let is_shared = |line: &&[u8]| line.split(|byte| *byte == b' ').nth(1) == Some(b"rw-s");
+    let shared = maps.split(|byte| *byte == b'\n').filter(is_shared).filter_map(parse_region);
+    shared.map(|region| region.mapping).filter(|mapping| {
+        let path = mapping.path.as_os_str().as_bytes();
+        SHARED_MEMORY.iter().any(|start| path.starts_with(start.as_bytes()))
+    })
 }
 
 fn regions(maps: &[u8]) -> impl Iterator<Item = MemoryRegion> {

@@ -13,6 +13,8 @@ pub const LAUNCHERS: [(&str, Option<&str>); 5] = [
     ("PMIX_RANK", None),
     ("SLURM_PROCID", Some("SLURM_STEP_NUM_TASKS")),
 ];
+const LOCAL_SIZES: [&str; 3] =
+    ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"];
 const TORCHRUN: usize = 0;
 const SLURM: usize = 4;
 
@@ -44,6 +46,15 @@ pub fn is_task_of_step(environment: &Environment) -> bool {
 /// `None` if the environment cannot be read. The inner `None` is for a process without a rank.
 pub fn rank_of(pid: Pid) -> Option<Option<Rank>> {
     launcher_of(pid).map(|launcher| launcher.rank)
+}
+
+/// How many ranks the process's launcher has started on this node.
+pub fn local_size(pid: Pid) -> Option<usize> {
+    let environment = Environment::read(pid)?;
+    let stated = LOCAL_SIZES.iter().find_map(|name| environment.number(name));
+    stated
+        .map(|size| size as usize)
+        .or_else(|| Some(environment.text("SLURM_GTIDS")?.split(',').count()))
 }
 
 pub fn launcher_of(pid: Pid) -> Option<LauncherInfo> {

@@ -11,6 +11,7 @@ mod order;
 mod records;
 mod ring_size;
 mod rings;
+mod thread_sampler;
 mod weights;
 
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -25,6 +26,7 @@ pub use order::RecordSorter;
 pub use records::{ParsedRecord, parse};
 pub use ring_size::RingDemand;
 pub use rings::{RecordedSamples, Rings};
+pub use thread_sampler::ThreadSampler;
 pub use weights::{ClockPeriods, ClockStats, SampleWeigher};
 
 #[expect(unsafe_code)]

@@ -80,6 +80,8 @@ pub struct PipelineStatus {
     /// Why the node stopped early or has gaps.
     pub incomplete_reason: Option<String>,
     pub processes: Vec<ProcessInfo>,
+    /// When the target was last seen to exchange data, if that is measured.
+    pub traffic_at: Option<NodeTime>,
 }
 
 impl PipelineStatus {
@@ -178,6 +180,15 @@ impl PipelineHandle {
     pub(super) fn mark_incomplete(&self, reason: String) {
         tracing::warn!(recording = %self.id, "{reason}");
         self.status_mut().incomplete_reason.get_or_insert(reason);
+    }
+
+    /// Says that the last batch is sealed. Call it as the sealing thread ends, even in a panic.
+    pub(super) fn finish(&self) {
+        if std::thread::panicking() {
+            self.mark_incomplete("its agent hit a bug; see the agent's log".into());
+        }
+        self.status_mut().all_sealed = true;
+        self.hint_pull();
     }
 
     /// Tells the coordinator, if it is listening, not to wait for its next regular pull.

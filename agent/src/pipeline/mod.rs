@@ -5,11 +5,12 @@
 //! 2. [`queue`], which is bounded. Its prefetch thread opens newly mapped files.
 //! 3. [`unwinder`], the thread that sorts, unwinds and interns, and seals batches into the spool.
 //!
-//! Other threads reach these only through a [`PipelineHandle`].
+//! A stack dump has only the thread in [`dump`]. Other threads reach these only through a [`PipelineHandle`].
 
 mod accounting;
 mod benchmark;
 mod cpu_usage;
+mod dump;
 mod handle;
 mod queue;
 mod reader;
@@ -18,6 +19,7 @@ mod unwinder;
 pub use accounting::CpuAccounting;
 pub use benchmark::replay_rings;
 pub use cpu_usage::CpuUsage;
+pub use dump::DumpThread;
 pub use handle::{PipelineHandle, PipelineStatus, TargetEvent};
 pub use reader::{CpuBudget, RingReader};
 pub use unwinder::{Collectors, DataBudget, UnwinderThread};

@@ -52,7 +52,9 @@ pub fn arm(
         Target::Attach(Attach::Cgroup(_) | Attach::Container(_) | Attach::Pod(_)) => {
             EventScope::Cgroup
         }
-        Target::Attach(Attach::Pids(_) | Attach::Processes(_) | Attach::SlurmJob(_))
+        Target::Attach(
+            Attach::Pids(_) | Attach::Processes(_) | Attach::SlurmJob(_) | Attach::Recording(_),
+        )
         | Target::Launch { .. }
         | Target::Job { .. } => EventScope::Threads,
     };

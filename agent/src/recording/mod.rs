@@ -4,6 +4,7 @@
 //! opens its events and starts its [pipeline](crate::pipeline) and its [`supervisor`] thread.
 
 mod arm;
+mod arm_dump;
 mod launcher;
 mod node_recording;
 mod registry;

@@ -75,6 +75,7 @@ impl NodeRecording {
             output_trouble: None,
             no_match_reason: target.no_match_reason.clone().filter(|_| pipeline.samples == 0),
             job_has_left: target.job_has_left,
+            quiet_ns: pipeline.traffic_at.map(|at| node_now().since(at).as_nanos() as u64),
         }
     }
 

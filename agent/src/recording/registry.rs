@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, ensure};
 use fleetprof_core::batch::Pid;
 use fleetprof_core::clock::boot_id;
+use fleetprof_core::collection::Collector;
 use fleetprof_core::ids::RecordingId;
 use fleetprof_core::limits::MAX_RECORDINGS;
 use fleetprof_core::plan::{Attach, Target};
@@ -21,6 +22,7 @@ use tokio::sync::SetOnce;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::arm::arm;
+use super::arm_dump::arm_dump;
 use super::node_recording::NodeRecording;
 use super::settings::{AgentMode, AgentSettings};
 use super::supervisor::wait_for_orphan;
@@ -84,7 +86,14 @@ impl RecordingRegistry {
 
     pub fn arm(&self, id: RecordingId, assignment: &Assignment) -> Result<Armed> {
         let armed = self.arm_once(id, assignment).map_err(Problem::from);
-        Ok(armed.inspect_err(|problem| drop(self.outcome.set(Err(problem.clone()))))?)
+        Ok(armed.inspect_err(|problem| self.end_if_idle(Err(problem.clone())))?)
+    }
+
+    /// A stack dump comes and goes beside a one-off agent's recording.
+    fn end_if_idle(&self, outcome: Result<(), Problem>) {
+        if lock(&self.recordings).is_empty() {
+            let _ = self.outcome.set(outcome);
+        }
     }
 
     fn arm_once(&self, id: RecordingId, assignment: &Assignment) -> Result<Armed> {
@@ -135,7 +144,15 @@ impl RecordingRegistry {
         let resumed = PipelineStatus { samples, lost_samples, ..PipelineStatus::after_restart() };
         let status = if note.is_some() { resumed } else { PipelineStatus::default() };
         let pipeline = PipelineHandle::new(id.clone(), status, self.pull_hints.clone())?;
-        let recording = arm(assignment, &self.settings, spool, pipeline, note)?;
+        let recording = if assignment.collection.has(Collector::Stacks) {
+            let watched = match &assignment.target {
+                Target::Attach(Attach::Recording(watched)) => Some(self.get(watched)?),
+                _ => None,
+            };
+            arm_dump(assignment, &self.settings, spool, pipeline, watched)?
+        } else {
+            arm(assignment, &self.settings, spool, pipeline, note)?
+        };
         lock(&self.recordings).insert(id.clone(), recording.clone());
         Ok(recording.armed.clone())
     }
@@ -148,7 +165,7 @@ impl RecordingRegistry {
             recording.release();
             tracing::info!(recording = %id, "released");
         }
-        let _ = self.outcome.set(Ok(()));
+        self.end_if_idle(Ok(()));
     }
 
     /// Lets a job's agent exit once its ranks have, instead of staying for later Slurm steps.

@@ -1,6 +1,7 @@
 //! The parts of a recording's plan that analyses need. Unlike the core crate's `Plan`, these types
 //! accept missing fields, and targets and collectors that a later release may add.
 
+use fleetprof_core::collection::Collector;
 use fleetprof_core::plan::SamplingOptions;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -29,6 +30,7 @@ pub struct Target {
 enum Attach {
     SystemWide,
     SlurmJob(IgnoredAny),
+    Pids(IgnoredAny),
     #[serde(untagged)]
     Other(IgnoredAny),
 }
@@ -52,9 +54,25 @@ impl Plan {
     }
 }
 
+impl Collection {
+    pub fn is_stack_dump(&self) -> bool {
+        self.collectors.contains(&Collector::Stacks.name())
+    }
+}
+
 impl Target {
     pub fn is_job(&self) -> bool {
         self.job.is_some() || matches!(self.attach, Some(Attach::SlurmJob(_)))
+    }
+
+    /// Whether the recording's exit status is that of a job's launcher.
+    pub fn has_launcher(&self) -> bool {
+        self.job.is_some()
+    }
+
+    /// Whether the target is only some processes of one node, and so may be a part of a job.
+    pub fn is_by_pid(&self) -> bool {
+        matches!(self.attach, Some(Attach::Pids(_)))
     }
 
     pub fn is_system_wide(&self) -> bool {
@@ -63,7 +81,7 @@ impl Target {
 
     /// Whether the target's processes may come and go during the recording.
     pub fn can_be_absent(&self) -> bool {
-        matches!(self.attach, Some(Attach::Other(_)))
+        matches!(self.attach, Some(Attach::Pids(_) | Attach::Other(_)))
     }
 }
 

@@ -25,6 +25,9 @@ pub const NEVER_RAN: &str = "never ran";
 pub const CUT_SHORT: &str =
     "its run failed or was stopped, so it does not compare with those of other runs";
 
+/// The `reason` of a stack dump's node whose agent left with the job's last rank there.
+pub const NO_RANKS_LEFT: &str = "its ranks have all exited";
+
 /// The `kind` of a metric whose value is a counter's increase.
 pub const INCREASE: &str = "increase";
 
@@ -278,6 +281,22 @@ tables! {
         kind: Text,
         value: Option<i64>,
         text: Option<Text>,
+    }
+
+    "threads", optional: true => ThreadRow {
+        node: Text,
+        pid: i64,
+        tid: i64,
+        parent_pid: Option<i64>,
+        start_ns: i64,
+        end_ns: i64,
+        state: Text,
+        wakeups: i64,
+        system_call: Option<Text>,
+        file: Option<Text>,
+        awaited_tid: Option<i64>,
+        timeout_ns: Option<i64>,
+        closed_loop: Option<Text>,
     }
 }
 

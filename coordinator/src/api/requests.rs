@@ -29,6 +29,12 @@ pub enum OperatorRequest {
     ListRecordings {},
     /// Returns the ID of a finished result, which exists at least until the stream is closed.
     TakeSnapshot { recording: RecordingId },
+    /// Dumps the stacks of a running recording's target. Returns as `TakeSnapshot` does.
+    DumpStacks {
+        recording: RecordingId,
+        #[serde(rename = "duration_ns", with = "in_nanos")]
+        duration: Duration,
+    },
     /// Returns a list of `ResultFile`.
     ListFiles { recording: RecordingId },
     /// Returns the file's length, followed by that many bytes.

@@ -30,6 +30,9 @@ pub struct RecordingOverview {
     pub storage_error: Option<String>,
     /// Why a flight recorder is failing at the moment.
     pub health_reason: Option<String>,
+    /// For how long no node has seen the target exchange data. `None` if none measures that.
+    #[serde(default)]
+    pub quiet_ns: Option<u64>,
     /// If the state is `Finished`, there is a result despite the failure.
     pub failure: Option<Problem>,
     /// Set once nothing more will happen: the tables are final and the commands have ended.

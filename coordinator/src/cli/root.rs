@@ -12,7 +12,8 @@ use tracing::Level;
 use crate::api::ControlAction;
 use crate::cli::commands::{
     archive, compare, completions, control, diff, doctor, exec, export, fetch, finalize, list,
-    manuals, markers, nodes, record, report, schedule, serve, snapshot, status, ticket, view,
+    manuals, markers, nodes, record, report, schedule, serve, snapshot, stacks, status, ticket,
+    view,
 };
 use crate::cli::common::{ListingArgs, RecordArgs, RecordingArgs, say};
 
@@ -32,6 +33,8 @@ struct Cli {
 enum Command {
     /// Profile a command, running processes, a container or everything, on each node
     Record(Box<RecordArgs>),
+    /// Say whether a running job is stuck, and which rank it waits for, from every thread's stack
+    Stacks(Box<stacks::StacksArgs>),
     /// Run a program as a rank of `record --job`, or with the ITT library for a later attach
     Exec(exec::ExecArgs),
     /// Install the library that records ITT calls, and print the variable that loads it
@@ -112,6 +115,7 @@ fn run(command: Command) -> Result<u8> {
         // These commands choose their own exit status.
         Command::Record(args) if args.must_detach_locally() => return record::detach::run(),
         Command::Record(args) => return block_on(record::run(*args)),
+        Command::Stacks(args) => return block_on(stacks::run(*args)),
         Command::Exec(args) => return Ok(exec::run(&args)),
         Command::Compare(args) => return compare::run(&args),
         Command::Archive(args) => return block_on(archive::run(args)),

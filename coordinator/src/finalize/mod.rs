@@ -20,6 +20,7 @@ mod runtimes;
 mod segment;
 mod stacks;
 mod tables;
+mod thread_states;
 mod totals;
 
 pub(crate) use live::Finalizer;

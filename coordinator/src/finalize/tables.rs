@@ -12,7 +12,7 @@ use fleetprof_core::elf::FileOffset;
 use fleetprof_core::sync::lock;
 use fleetprof_results::compact::{SampleColumns, SampleOrigin, StackWriter, TextInterner};
 use fleetprof_results::tables::{
-    ConcurrencyRow, CounterRow, MetricRow, RegionRow, SampleRow, WAIT_EVENTS,
+    ConcurrencyRow, CounterRow, MetricRow, RegionRow, SampleRow, ThreadRow, WAIT_EVENTS,
 };
 use fleetprof_results::{StagedTable, TableWriter};
 use fleetprof_symbolize::Symbolizer;
@@ -39,6 +39,7 @@ pub struct StreamingTables {
     pub counters: TableWriter<CounterRow>,
     pub concurrency: TableWriter<ConcurrencyRow>,
     pub metrics: TableWriter<MetricRow>,
+    pub threads: TableWriter<ThreadRow>,
     pub regions: TableWriter<RegionRow>,
     late: LateFacts,
 }
@@ -81,6 +82,7 @@ impl StreamingTables {
             counters: TableWriter::create(result, recording)?,
             concurrency: TableWriter::create(result, recording)?,
             metrics: TableWriter::create(result, recording)?,
+            threads: TableWriter::create(result, recording)?,
             regions: TableWriter::create(result, recording)?,
             late: LateFacts::default(),
         })
@@ -182,6 +184,7 @@ impl StreamingTables {
             self.counters.close()?,
             self.concurrency.close()?,
             self.metrics.close()?,
+            self.threads.close()?,
         ];
         Ok((ClosedTables { tables, symbolizer, symbol_counts }, self.regions))
     }

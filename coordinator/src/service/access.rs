@@ -64,6 +64,7 @@ impl Operator {
                 ("fetch", json!({"recording": recording}))
             }
             TakeSnapshot { recording } => ("snapshot", json!({"recording": recording})),
+            DumpStacks { recording, .. } => ("stacks", json!({"recording": recording})),
             AddSchedule(definition) => {
                 let target = definition.plan.target.masked().to_args();
                 ("schedule add", json!({"schedule": definition.name, "target": target}))

@@ -111,7 +111,8 @@ impl Coordinator {
         } else {
             select_nodes(&self.fleet, &request)?
         };
-        let (result, cache) = (self.store.folder_for_new(&request.id)?, self.cache.clone());
+        let (result, cache) =
+            (self.store.folder_for_new(&request.id, &request.plan.target)?, self.cache.clone());
         let command_line = masked_words(&request.command_line);
         let details = json!({
             "recording": request.id,

@@ -14,6 +14,7 @@ pub mod publishing;
 pub mod recordings;
 pub mod schedules;
 pub mod snapshots;
+pub mod stack_dumps;
 
 use std::sync::Arc;
 

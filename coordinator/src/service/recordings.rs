@@ -69,6 +69,7 @@ pub async fn watch(
         finalization: None,
         storage_error: None,
         health_reason: None,
+        quiet_ns: None,
         exit_status: Some(manifest.exit_status.unwrap_or(default_status)),
         failure: manifest.error.map(Problem::failure),
     })

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use fleetprof_core::ids::{NodeName, RecordingId};
-use fleetprof_core::plan::{Plan, Target};
+use fleetprof_core::plan::{Attach, Plan, Target};
 use fleetprof_core::problem::{Problem, ProblemKind};
 use fleetprof_core::secrets::MASK;
 use fleetprof_results::ResultFolder;
@@ -39,9 +39,10 @@ impl ResultStore {
         }
     }
 
-    pub fn folder_for_new(&self, id: &RecordingId) -> Result<PathBuf> {
+    pub fn folder_for_new(&self, id: &RecordingId, target: &Target) -> Result<PathBuf> {
         let is_foreign = matches!(self, Self::Embedded(own, ..) if own != id);
-        ensure!(!is_foreign, "this coordinator serves only its own recording");
+        let is_dump = matches!(target, Target::Attach(Attach::Recording(_)));
+        ensure!(!is_foreign || is_dump, "this coordinator serves only its own recording");
         ensure!(self.find(id).is_err(), "there is already a recording {id}");
         Ok(self.folder(id))
     }

@@ -34,6 +34,11 @@ impl Client {
         Ok(Self { ticket, ticket_path: None, inner })
     }
 
+    /// A second connection to the same coordinator.
+    pub fn redial(&self) -> impl Future<Output = Result<Self>> + use<> {
+        Self::connect(self.ticket.clone())
+    }
+
     pub async fn open(ticket_path: &Path) -> Result<Self> {
         Self::open_with_timeout(ticket_path, Duration::ZERO).await
     }
@@ -150,11 +155,11 @@ fn explain_error(error: anyhow::Error) -> anyhow::Error {
 
 /// Copies results from the coordinator, which may restart or rewrite a result meanwhile.
 impl Client {
-    /// Takes a snapshot of a `--keep-last` recording, and copies it.
-    pub async fn copy_snapshot(&mut self, of: &RecordingId, to: &Path) -> Result<()> {
-        // The coordinator keeps the snapshot for as long as this stream is open.
+    /// Asks for a snapshot or a stack dump of a running recording, and copies it.
+    pub async fn take_and_copy(&mut self, request: OperatorRequest, to: &Path) -> Result<()> {
+        // The coordinator keeps the result for as long as this stream is open.
         let (id, _stream, _) = loop {
-            match self.open_call(&OperatorRequest::TakeSnapshot { recording: of.clone() }).await {
+            match self.open_call(&request).await {
                 Err(_) if self.is_lost() => self.reconnect().await?,
                 taken => break taken?,
             }

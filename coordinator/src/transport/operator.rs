@@ -12,7 +12,7 @@ use tokio::io::{AsyncReadExt, BufReader};
 use crate::api::OperatorRequest;
 use crate::service::access::Operator;
 use crate::service::schedules::Scheduler;
-use crate::service::{Service, nodes, recordings, snapshots};
+use crate::service::{Service, nodes, recordings, snapshots, stack_dumps};
 
 pub struct OperatorConnection {
     pub service: Arc<Service>,
@@ -58,14 +58,13 @@ impl OperatorConnection {
                 encode_answer(blocking(move || Ok(recordings::list(&service))).await)
             }
             TakeSnapshot { recording } => {
-                let id = match snapshots::take(coordinator, &recording).await {
-                    Ok(id) => id,
-                    failed => return answer(&mut out, failed).await,
-                };
-                let answered = answer(&mut out, Ok(&id)).await;
-                // The client closes the stream once it has copied the snapshot.
-                let _ = incoming.read_to_end(0).await;
-                return snapshots::release(coordinator, &id).await.and(answered);
+                let taken = snapshots::take(coordinator, &recording).await;
+                return self.lend_result(taken, out, incoming).await;
+            }
+            DumpStacks { recording, duration } => {
+                let taken =
+                    stack_dumps::take(coordinator, &recording, duration, &operator.actor).await;
+                return self.lend_result(taken, out, incoming).await;
             }
             ListFiles { recording: id } => encode_answer(recordings::files(coordinator, id).await),
             GetFile { recording, path } => return self.send_file(recording, path, out).await,
@@ -97,6 +96,19 @@ impl OperatorConnection {
             }
         };
         send_frame(&mut out, &response?).await
+    }
+
+    /// The client closes the stream once it has copied the result.
+    async fn lend_result(
+        &self,
+        taken: Result<RecordingId>,
+        mut out: SendStream,
+        mut incoming: RecvStream,
+    ) -> Result<()> {
+        let Ok(id) = taken else { return answer(&mut out, taken).await };
+        let answered = answer(&mut out, Ok(&id)).await;
+        let _ = incoming.read_to_end(0).await;
+        snapshots::release(&self.service.coordinator, &id).await.and(answered)
     }
 
     async fn send_file(&self, id: RecordingId, path: String, mut out: SendStream) -> Result<()> {

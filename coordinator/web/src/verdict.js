@@ -7,7 +7,7 @@ import { NOTHING_SELECTED, select, state, watch } from "./state.js";
 
 const FIRST_FINDINGS = 4;
 
-const STATUS_NAMES = new Map([["balanced", "Balanced"], ["outliers", "Outliers"], ["uneven", "Uneven"], ["inconclusive", "Inconclusive"]]);
+const STATUS_NAMES = new Map([["balanced", "Balanced"], ["outliers", "Outliers"], ["uneven", "Uneven"], ["stuck", "Stuck"], ["inconclusive", "Inconclusive"]]);
 
 /** The members that have a finding, worst first. */
 export const flagged = [...new Set(summary.verdict.findings.flatMap((finding) => finding.member ?? []))];

@@ -21,11 +21,13 @@ pub enum Collector {
     Concurrency,
     Uarch,
     Flops,
+    /// A stack dump: every thread's state and stacks. It takes the place of all other collectors.
+    Stacks,
 }
 
 impl Collector {
     /// The collectors that take samples. The others only count.
-    pub const SAMPLING: [Self; 3] = [Self::Hotspots, Self::Waits, Self::Concurrency];
+    pub const SAMPLING: [Self; 4] = [Self::Hotspots, Self::Waits, Self::Concurrency, Self::Stacks];
 
     pub fn name(self) -> String {
         format!("{self:?}").to_lowercase()

@@ -7,7 +7,8 @@ use std::time::Duration;
 use itertools::Itertools;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::collection::Collection;
+use crate::collection::{Collection, Collector};
+use crate::ids::RecordingId;
 use crate::secrets::masked;
 use crate::time::{FleetTime, Span, in_nanos, push_merged};
 use crate::timeline::{SamplingState, Timeline, TimelineEdit};
@@ -28,6 +29,24 @@ pub struct Plan {
     pub output: OutputOptions,
     #[serde(default)]
     pub limits: NodeLimits,
+}
+
+impl Plan {
+    /// A stack dump, which watches `target` for `duration`.
+    pub fn stack_dump(target: Attach, duration: Duration) -> Self {
+        Self {
+            target: Target::Attach(target),
+            sampling: SamplingOptions::default(),
+            collection: Collection { collectors: vec![Collector::Stacks], ..Collection::default() },
+            timing: Timing { duration: Some(duration), ..Timing::default() },
+            kill: false,
+            require_all: false,
+            // A node that is gone is a finding, and not worth waiting for.
+            grace: Duration::ZERO,
+            output: OutputOptions::default(),
+            limits: NodeLimits::default(),
+        }
+    }
 }
 
 /// Resource limits that apply to each node separately.
@@ -92,6 +111,8 @@ pub enum Attach {
     /// Kubernetes pods, as `NAMESPACE/GLOB`.
     Pod(String),
     SlurmJob(u32),
+    /// The processes of a running recording. Only a stack dump has this target.
+    Recording(RecordingId),
 }
 
 impl Target {
@@ -134,6 +155,7 @@ impl Target {
         };
         let (option, values) = match attach {
             Attach::SystemWide => return vec!["--system-wide".into()],
+            Attach::Recording(id) => return vec![id.to_string()],
             Attach::Pids(pids) => ("--pid", pids.iter().map(i32::to_string).collect()),
             Attach::Processes(names) => ("--process", names.iter().map(text).collect()),
             Attach::Cgroup(path) => ("--cgroup", vec![text(path)]),

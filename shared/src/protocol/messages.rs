@@ -227,6 +227,8 @@ pub struct NodeProgress {
     pub no_match_reason: Option<String>,
     /// Whether the Slurm job had processes on the node, and now has none.
     pub job_has_left: bool,
+    /// For how long the target has exchanged no data. `None` if that is not measured.
+    pub quiet_ns: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -14,11 +14,14 @@ mod tests;
 
 use std::sync::{Arc, Mutex};
 
-use fleetprof_core::batch::{Batch, BatchStats};
+use fleetprof_core::batch::{
+    BULK_TRAFFIC_RATE, Batch, BatchStats, MetricReading, MetricValue, SHARED_MEMORY_TRAFFIC,
+    SOCKET_TRAFFIC,
+};
 use fleetprof_core::sync::lock;
 use fleetprof_stacks::ProcessSummary;
 
-use super::periodic::{Pace, PeriodicThread};
+use super::periodic::{Occasion, Pace, PeriodicReader, PeriodicThread};
 use reader::MetricReader;
 use target_process::TargetProcess;
 
@@ -31,13 +34,13 @@ pub struct Metrics {
 impl Metrics {
     pub fn start() -> Self {
         let processes = Arc::<Mutex<_>>::default();
-        let reader = PeriodicThread::start("metrics", MetricReader::new(processes.clone()));
+        let reader =
+            PeriodicThread::start("metrics", MetricReader::new(sources::all(), processes.clone()));
         Self { reader, processes }
     }
 
     pub fn set_processes(&self, processes: &[ProcessSummary]) {
-        let process = |&ProcessSummary { pid, rank, .. }| TargetProcess { pid, rank };
-        *lock(&self.processes) = processes.iter().map(process).collect();
+        *lock(&self.processes) = targets(processes);
     }
 
     pub fn set_pace(&mut self, pace: Pace) {
@@ -52,4 +55,31 @@ impl Metrics {
         batch.metrics.extend(self.reader.take_readings());
         stats.agent_cpu_ns += self.reader.take_cpu_ns();
     }
+}
+
+fn targets(processes: &[ProcessSummary]) -> Vec<TargetProcess> {
+    processes.iter().map(|&ProcessSummary { pid, rank, .. }| TargetProcess { pid, rank }).collect()
+}
+
+/// Measures the traffic of processes over one span, on the caller's thread.
+pub struct TrafficMeter(MetricReader);
+
+impl TrafficMeter {
+    pub fn start(processes: &[ProcessSummary]) -> Self {
+        let mut reader =
+            MetricReader::new(sources::of_traffic(), Arc::new(targets(processes).into()));
+        reader.read(Occasion::First, 1);
+        Self(reader)
+    }
+
+    pub fn finish(mut self) -> Vec<MetricReading> {
+        self.0.read(Occasion::Last, 1).0
+    }
+}
+
+/// Whether a reading shows that the target has exchanged more than heartbeats.
+pub fn shows_traffic(MetricReading { metric, span, value, .. }: &MetricReading) -> bool {
+    let MetricValue::Increase(amount) = *value else { return false };
+    let is_bulk = amount as f64 > BULK_TRAFFIC_RATE * span.end.since(span.start).as_secs_f64();
+    (metric == SHARED_MEMORY_TRAFFIC && amount > 0) || (metric == SOCKET_TRAFFIC && is_bulk)
 }

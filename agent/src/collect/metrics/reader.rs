@@ -12,7 +12,6 @@ use itertools::Itertools;
 
 use super::readings::Readings;
 use super::source::{Machine, Source};
-use super::sources;
 use super::target_process::TargetProcess;
 use crate::collect::periodic::{Occasion, PeriodicReader};
 use crate::host::machine::thread_cpu_ns;
@@ -22,9 +21,6 @@ const INTERVAL: Duration = Duration::from_secs(1);
 
 /// Intervals start at this and double, so that a short recording has a few readings of everything.
 const FIRST_INTERVAL: Duration = Duration::from_millis(250);
-
-/// A source rests for this many times what it cost, which keeps all of them under 0.2% of a CPU.
-const REST_PER_COST: u32 = 8000;
 
 /// How many processes that are no rank get metrics of their own.
 const MAX_UNRANKED: usize = 4;
@@ -44,11 +40,11 @@ pub struct MetricReader {
 }
 
 impl MetricReader {
-    pub fn new(processes: Arc<Mutex<Vec<TargetProcess>>>) -> Self {
+    pub fn new(sources: Vec<Box<dyn Source>>, processes: Arc<Mutex<Vec<TargetProcess>>>) -> Self {
         let (readings, due) = (Readings::default, NodeTime::default());
         let timed = |source| TimedSource { source, readings: readings(), due };
         Self {
-            sources: sources::all().into_iter().map(timed).collect(),
+            sources: sources.into_iter().map(timed).collect(),
             processes,
             began: due,
             cpus: Vec::new(),
@@ -101,7 +97,7 @@ impl PeriodicReader for MetricReader {
             source.read(&machine, readings);
             all.append(&mut readings.take());
             // A counter of a connection that opens late in a short run must still be read twice.
-            let rest = Duration::from_nanos(thread_cpu_ns() - cpu_before) * REST_PER_COST;
+            let rest = Duration::from_nanos(thread_cpu_ns() - cpu_before) * source.rest_per_cost();
             *due = now + rest.min(age / 3);
             if occasion == Occasion::Last {
                 source.rest();

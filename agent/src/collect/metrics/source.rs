@@ -18,6 +18,11 @@ pub trait Source: Send {
 
     /// Called when sampling ends or pauses.
     fn rest(&mut self) {}
+
+    /// The source rests for this many times what it cost, which keeps all under 0.3% of a CPU.
+    fn rest_per_cost(&self) -> u32 {
+        8000
+    }
 }
 
 impl<F: Fn(&Machine, &mut Readings) + Send> Source for F {

@@ -11,7 +11,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Duration;
 
-use fleetprof_core::batch::{Pid, Tid};
+use fleetprof_core::batch::{Pid, ThreadState, Tid};
 use fleetprof_core::time::NodeTime;
 use fleetprof_core::timeline::SamplingState;
 use fleetprof_stacks::{Record, RecordKind, SampleInfo, SampledStack, Synthetic, UnwoundStack};
@@ -20,8 +20,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::markers::{LiveStackBuilder, PauseClock};
 use super::periodic::{Pace, PeriodicThread};
 use super::plan::WaitPlan;
+use super::probe::SchedulerCounts;
 use reader::{PolledThread, ThreadChange, ThreadReader};
-use times::{Remainders, SchedulerCounts, ThreadReading};
+use times::{Remainders, ThreadReading};
 
 /// How often the threads are compared with the builder's, which learns of some without a record.
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
@@ -62,6 +63,8 @@ pub struct PolledWaits {
     sampling: SamplingState,
     synced_at: NodeTime,
     rows: usize,
+    /// For the next batch.
+    pub long_waits: Vec<ThreadState>,
 }
 
 /// What [`PolledWaits::after`] needs of a record that the builder has consumed.
@@ -74,8 +77,9 @@ pub enum Followed {
 impl PolledWaits {
     pub fn start(plan: WaitPlan, cpus: usize) -> Self {
         let reader = PeriodicThread::start("waits", ThreadReader::new(plan.may_probe, cpus));
-        let (readings, threads, changes, sampling, synced_at, rows) = Default::default();
-        Self { plan, reader, readings, threads, changes, sampling, synced_at, rows }
+        let (readings, threads, changes, sampling, synced_at, rows, long_waits) =
+            Default::default();
+        Self { plan, reader, readings, threads, changes, sampling, synced_at, rows, long_waits }
     }
 
     pub fn begin_round(&mut self, pace: Pace) {
@@ -178,7 +182,14 @@ impl PolledWaits {
             let time = thread.ran_at.unwrap_or(exit).min(exit).max(last.time);
             let (reading, cpu) = (ThreadReading { time, ..last }, thread.cpu);
             self.apply(
-                PolledThread { tid, reading, is_after_pause: false, cpu, stack: None },
+                PolledThread {
+                    tid,
+                    reading,
+                    is_after_pause: false,
+                    cpu,
+                    stack: None,
+                    long_wait: None,
+                },
                 stacks,
             );
         }
@@ -187,7 +198,8 @@ impl PolledWaits {
     }
 
     fn apply(&mut self, polled: PolledThread, stacks: &mut LiveStackBuilder) {
-        let PolledThread { tid, reading: now, is_after_pause, cpu, stack } = polled;
+        let PolledThread { tid, reading: now, is_after_pause, cpu, stack, long_wait } = polled;
+        self.long_waits.extend(long_wait.map(|wait| *wait));
         let Some(thread) = self.threads.get_mut(&tid) else { return };
         let (pid, earlier) = (thread.pid, thread.blocked_stack.clone());
         if let Some(probed) = stack {

@@ -3,16 +3,18 @@
 
 use std::time::Duration;
 
-use fleetprof_core::batch::{Pid, Tid};
+use fleetprof_core::batch::{Pid, ThreadState, Tid};
 use fleetprof_core::clock::node_now;
-use fleetprof_core::time::NodeTime;
+use fleetprof_core::time::{NodeTime, Span};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::times::{SchedulerCounts, ThreadReading};
+use super::times::ThreadReading;
+use crate::collect::blocking_call::blocking_call;
 use crate::collect::periodic::{Occasion, PeriodicReader};
-use crate::collect::probe::{self, ProbedStack, read_task_file};
+use crate::collect::probe::{self, ProbedStack, read_blocks, read_schedstat};
 use crate::host::machine::thread_cpu_ns;
 use crate::host::priority;
+use crate::host::proc::live_stat;
 
 const FAST_INTERVAL: Duration = Duration::from_millis(10);
 const SLOW_INTERVAL: Duration = Duration::from_millis(100);
@@ -40,6 +42,9 @@ const BUDGET_PER_CPU: f64 = 0.001;
 /// Bounds the stack bytes of one pass, and so of the unwinder's backlog.
 const MAX_PROBES_PER_PASS: usize = 64;
 
+/// A wait that has lasted this long gets a row in `threads`, which says what it is for.
+const LONG_WAIT: Duration = Duration::from_millis(750);
+
 pub enum ThreadChange {
     /// With the time of the thread's birth, if that was seen.
     Added(Pid, Tid, Option<NodeTime>),
@@ -54,6 +59,7 @@ pub struct PolledThread {
     pub cpu: u16,
     /// `None` if the thread is not blocked, has not moved since the last stack, or has just woken.
     pub stack: Option<Box<ProbedStack>>,
+    pub long_wait: Option<Box<ThreadState>>,
 }
 
 struct WatchedThread {
@@ -67,6 +73,8 @@ struct WatchedThread {
     last: Option<(ThreadReading, char, u16)>,
     /// Whether the stack of the wait in `last` has been read.
     is_probed: bool,
+    /// When that wait was first seen, until it has its row.
+    blocked_since: Option<NodeTime>,
     is_after_pause: bool,
 }
 
@@ -106,6 +114,7 @@ impl PeriodicReader for ThreadReader {
                         judged,
                         last,
                         is_probed,
+                        blocked_since: None,
                         is_after_pause,
                     };
                     self.threads.insert(tid, thread);
@@ -185,11 +194,39 @@ impl WatchedThread {
         if unchanged.is_none() {
             counts.blocks = read_blocks(pid, tid)?;
         }
+        if unchanged.is_none() || self.is_after_pause {
+            self.blocked_since = is_blocked.then_some(time);
+        }
+        let long_wait =
+            self.blocked_since.take_if(|since| time.since(*since) >= LONG_WAIT).map(|since| {
+                let call = (*probes_left > 0 && !refused.contains(&pid))
+                    .then(|| blocking_call(pid, tid))
+                    .flatten();
+                let (parent, span) =
+                    (live_stat(pid).map(|stat| Pid(stat.ppid)), Span::new(since, time));
+                Box::new(ThreadState {
+                    pid,
+                    tid,
+                    parent,
+                    span,
+                    state,
+                    wakeups: 0,
+                    call,
+                    closed_loop: None,
+                })
+            });
         let reading = ThreadReading { time, counts, is_blocked };
         self.last = Some((reading, state, cpu));
         self.judge_pace(&reading, pid.0 == tid.0);
         let is_after_pause = std::mem::take(&mut self.is_after_pause);
-        Some(PolledThread { tid, reading, is_after_pause, cpu, stack: stack.map(Box::new) })
+        Some(PolledThread {
+            tid,
+            reading,
+            is_after_pause,
+            cpu,
+            stack: stack.map(Box::new),
+            long_wait,
+        })
     }
 
     /// A runtime's helper threads wake often but hardly run, and are not worth reading often.
@@ -209,23 +246,4 @@ impl WatchedThread {
         let is_helper = !is_main && now.counts.turns > before.counts.turns && share < NOTABLE_SHARE;
         self.backoff = if is_helper { (self.backoff * 2).min(MAX_BACKOFF) } else { 1 };
     }
-}
-
-/// Leaves `blocks` at zero.
-fn read_schedstat(pid: Pid, tid: Tid) -> Option<SchedulerCounts> {
-    let text = read_task_file(pid, tid, "schedstat")?;
-    let mut numbers = text.split_whitespace().map(|word| word.parse().ok());
-    let [running_ns, queued_ns, turns] = [(); 3].map(|()| numbers.next().flatten());
-    Some(SchedulerCounts {
-        running_ns: running_ns?,
-        queued_ns: queued_ns?,
-        turns: turns?,
-        blocks: 0,
-    })
-}
-
-fn read_blocks(pid: Pid, tid: Tid) -> Option<u64> {
-    let status = read_task_file(pid, tid, "status")?;
-    let mut lines = status.lines().rev();
-    lines.find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"))?.trim().parse().ok()
 }

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use fleetprof_core::time::{NodeTime, nanos};
 
+use crate::collect::probe::SchedulerCounts;
+
 /// A running thread's CPU time lags by up to a scheduler tick.
 const MAX_TICK_NS: i64 = 10_000_000;
 
@@ -12,18 +14,6 @@ const MIN_ROW_NS: i64 = 1_000_000;
 
 /// No scheduler preempts a thread this soon, so one with such brief turns gives them up.
 const MAX_YIELDING_TURN: Duration = Duration::from_micros(100);
-
-/// The totals since a thread began.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct SchedulerCounts {
-    pub running_ns: u64,
-    /// The kernel adds each wait in the run queue only when it ends.
-    pub queued_ns: u64,
-    /// How often the thread was put on a CPU.
-    pub turns: u64,
-    /// How often it blocked.
-    pub blocks: u64,
-}
 
 #[derive(Clone, Copy, Debug)]
 pub struct ThreadReading {

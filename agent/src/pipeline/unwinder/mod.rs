@@ -20,7 +20,7 @@ use super::handle::{PipelineHandle, TargetEvent};
 use super::queue::{Round, RoundReceiver};
 use crate::collect::Pace;
 use crate::collect::markers::LiveStackBuilder;
-use crate::collect::metrics::Metrics;
+use crate::collect::metrics::{Metrics, shows_traffic};
 use crate::collect::polled_waits::PolledWaits;
 use crate::collect::switches::ContextSwitchHandler;
 use crate::host::LiveHost;
@@ -268,7 +268,16 @@ impl UnwinderThread {
         }
         stats.agent_cpu_ns += self.cpu.since_last_ns() + self.host.polling.take_cpu_ns();
         stats.agent_cpu_ns += self.polled_waits.as_ref().map_or(0, PolledWaits::take_cpu_ns);
-        self.metrics.iter().for_each(|metrics| metrics.add_to(&mut batch, stats));
+        self.polled_waits
+            .iter_mut()
+            .for_each(|waits| batch.thread_states.append(&mut waits.long_waits));
+        if let Some(metrics) = &self.metrics {
+            metrics.add_to(&mut batch, stats);
+            let traffic = batch.metrics.iter().rfind(|reading| shows_traffic(reading));
+            let mut status = self.handle.status_mut();
+            status.traffic_at =
+                traffic.map(|reading| reading.span.end).or(status.traffic_at).or(Some(stats.until));
+        }
         let next = BatchStats { until: stats.until, ..BatchStats::default() };
         batch.stats = std::mem::replace(stats, next);
         if !self.is_full {
@@ -329,10 +338,6 @@ fn process_info(ProcessSummary { pid, name, threads, rank }: ProcessSummary) -> 
 /// However the thread ends, the coordinator must not be left waiting for the last batch.
 impl Drop for UnwinderThread {
     fn drop(&mut self) {
-        if std::thread::panicking() {
-            self.handle.mark_incomplete("its agent hit a bug; see the agent's log".into());
-        }
-        self.handle.status_mut().all_sealed = true;
-        self.handle.hint_pull();
+        self.handle.finish();
     }
 }

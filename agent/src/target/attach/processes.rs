@@ -98,7 +98,7 @@ fn are_all_alive(pidfds: &[OwnedFd]) -> bool {
     poll(&mut polled, Some(&Timespec::default())) == Ok(0)
 }
 
-fn check_is_process(pid @ Pid(id): Pid) -> Result<Pid, String> {
+pub fn check_is_process(pid @ Pid(id): Pid) -> Result<Pid, String> {
     match live_stat(pid).and_then(|_| status(pid)).map(|status| status.tgid) {
         None => Err(format!("there is no process {id}; look it up with ps, or use --process NAME")),
         Some(owner) if owner == id => Ok(pid),

@@ -1,5 +1,6 @@
 //! Applies records in time order, and collects the resulting samples into batches.
 
+mod loops;
 mod samples;
 mod unsampled;
 mod waits;

@@ -15,7 +15,7 @@ const MAX_THREADS_QUERIED: usize = 1024;
 /// A stack that is not interned, and so stays valid across segments.
 #[derive(PartialEq, Eq, Hash)]
 pub struct UnwoundStack {
-    locations: Vec<Location>,
+    pub(super) locations: Vec<Location>,
     status: StackStatus,
 }
 

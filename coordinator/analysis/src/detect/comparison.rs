@@ -1,6 +1,7 @@
 //! Runs the detectors on a profile, and puts together the verdict and the notes.
 
 use anyhow::Result;
+use fleetprof_results::Text;
 use serde::Serialize;
 
 use super::detection::MemberTimes;
@@ -11,6 +12,7 @@ use super::efficiency::Efficiency;
 use super::finding::{CounterOutlier, Imbalance, Outlier};
 use super::functions::FunctionTable;
 use super::gaps::inconclusive_reasons;
+use super::hang::{HangStatus, StackReport};
 use super::notes::comparison_notes;
 use super::options::ComparisonOptions;
 use super::run::CohortRunner;
@@ -31,6 +33,8 @@ pub struct Comparison {
     pub status: VerdictStatus,
     pub by: MemberKind,
     pub grouped_by: Option<String>,
+    /// The members that a stuck job waits for.
+    pub suspects: Vec<Text>,
     /// Worst first.
     pub outliers: Vec<Outlier>,
     pub counter_outliers: Vec<CounterOutlier>,
@@ -82,7 +86,15 @@ impl Comparison {
             imbalance.sentence = imbalance_sentence(imbalance, roster.by);
         }
         let gaps = inconclusive_reasons(profile, roster, &detection)?;
-        let (status, mut verdict) = verdict(&detection, &gaps, roster.by, start_ns);
+        let hang = StackReport::if_relevant(profile)?;
+        let (status, mut verdict) = match &hang {
+            Some(hang) if hang.status == HangStatus::Stuck => {
+                (VerdictStatus::Stuck, hang.verdict.clone())
+            }
+            // A stack dump is too brief for any finding.
+            Some(hang) => (VerdictStatus::Inconclusive, hang.verdict.clone()),
+            None => verdict(&detection, &gaps, roster.by, start_ns),
+        };
         verdict.extend(failures(&roster.failed));
         Ok(Self {
             recording: result.manifest.recording.clone(),
@@ -94,6 +106,7 @@ impl Comparison {
             grouped_by: roster.grouped_by.clone(),
             min_excess_ns: detection.min_excess_ns as i64,
             threshold: detection.threshold,
+            suspects: hang.map(|hang| hang.suspects).unwrap_or_default(),
             outliers: detection.outliers,
             counter_outliers: detection.counter_outliers,
             imbalances: detection.imbalances,

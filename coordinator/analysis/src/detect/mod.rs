@@ -37,6 +37,7 @@ mod functions;
 mod gains;
 mod gaps;
 mod glance;
+pub mod hang;
 mod imbalances;
 mod majority;
 mod merging;

@@ -21,6 +21,8 @@ pub enum VerdictStatus {
     Outliers,
     /// No member does more than most, but they take turns to be late, or some do much less.
     Uneven,
+    /// The job was stuck at the end, which matters more than any difference.
+    Stuck,
     /// There are too few members or samples, or some member could not be compared.
     Inconclusive,
 }

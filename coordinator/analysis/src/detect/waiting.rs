@@ -108,9 +108,13 @@ fn role(frame: &FrameRow, named: &[NamePattern]) -> Role {
     }
 }
 
+pub fn runtime_of(frame: &FrameRow) -> Option<ParallelRuntime> {
+    if let Role::Runtime(runtime) = role(frame, &[]) { Some(runtime) } else { None }
+}
+
 /// Whether a frame belongs to a runtime through which members wait for each other.
 pub fn is_in_runtime(frame: &FrameRow) -> bool {
-    matches!(role(frame, &[]), Role::Runtime(runtime) if runtime.spans_members())
+    runtime_of(frame).is_some_and(ParallelRuntime::spans_members)
 }
 
 /// For each stack, the runtime that it waits in, or `None` if it is work.

@@ -3,6 +3,7 @@
 
 mod coverage;
 mod member;
+pub mod member_ranges;
 pub mod metrics;
 mod notes;
 pub mod ratios;

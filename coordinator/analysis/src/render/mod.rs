@@ -8,4 +8,5 @@ mod comparison;
 pub mod export;
 pub mod matrix;
 pub mod report;
+mod stacks;
 pub mod view;

@@ -9,7 +9,7 @@ use fleetprof_analysis::model::Profile;
 use fleetprof_analysis::table;
 
 use crate::cli::common::{
-    CompareOptions, FilterArgs, Format, WidthArg, as_usage_error, emit, open_result,
+    CompareOptions, FilterArgs, Format, WidthArg, as_usage_error, emit, open_result, text_width,
 };
 
 const DEFAULT_TABLE_FINDINGS: usize = 20;
@@ -18,9 +18,6 @@ const DEFAULT_TABLE_FINDINGS: usize = 20;
 const EXIT_DIFFERENT: u8 = 1;
 const EXIT_NOT_COMPARED: u8 = 3;
 
-/// Findings are sentences, which are hard to read on longer lines.
-const MAX_WIDTH: usize = 100;
-
 #[derive(Args)]
 pub struct CompareArgs {
     /// A result folder [default: the newest fleetprof-NNN here]
@@ -28,8 +25,8 @@ pub struct CompareArgs {
     /// Show only the N worst findings [default: 20; all in JSON and CSV]
     #[arg(long, value_name = "N")]
     top: Option<usize>,
-    /// Exit with 0 if all nodes or ranks were compared and are balanced, 1 if they differ, and 3 if
-    /// they could not be compared
+    /// Exit with 0 if all nodes or ranks were compared and are balanced, 1 if they differ or are
+    /// stuck, and 3 if they could not be compared
     #[arg(long)]
     check: bool,
     /// The output format
@@ -53,14 +50,16 @@ pub fn run(args: &CompareArgs) -> Result<u8> {
     }
     emit(&match args.format {
         Format::Table => {
-            let width = args.width.for_stdout().map_or(80, |width| width.min(MAX_WIDTH));
+            let width = text_width(args.width.for_stdout());
             comparison.to_text(args.top.unwrap_or(DEFAULT_TABLE_FINDINGS), width)
         }
         Format::Json => table::json(&comparison)?,
         Format::Csv => comparison.to_csv()?,
     })?;
     Ok(match comparison.status {
-        VerdictStatus::Outliers | VerdictStatus::Uneven if args.check => EXIT_DIFFERENT,
+        VerdictStatus::Outliers | VerdictStatus::Uneven | VerdictStatus::Stuck if args.check => {
+            EXIT_DIFFERENT
+        }
         VerdictStatus::Inconclusive if args.check => EXIT_NOT_COMPARED,
         _ => 0,
     })

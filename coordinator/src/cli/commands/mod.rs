@@ -19,6 +19,7 @@ pub mod report;
 pub mod schedule;
 pub mod serve;
 pub mod snapshot;
+pub mod stacks;
 pub mod status;
 pub mod ticket;
 pub mod view;

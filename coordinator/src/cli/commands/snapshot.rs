@@ -37,7 +37,8 @@ async fn save(args: &SnapshotArgs, to: &Path) -> Result<()> {
     let RecordingSource::Coordinator { mut client, .. } = source else {
         return Err(already_ended(&id).into());
     };
-    let outcome = client.copy_snapshot(&id, to).await;
+    let outcome =
+        client.take_and_copy(OperatorRequest::TakeSnapshot { recording: id.clone() }, to).await;
     let watch = OperatorRequest::WatchRecording { recording: id.clone(), seen: None };
     if outcome.is_ok()
         && let Ok(overview) = client.call::<RecordingOverview>(watch).await

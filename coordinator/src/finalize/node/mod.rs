@@ -23,6 +23,7 @@ use super::presence::RankPresence;
 use super::readings::NodeReadings;
 use super::segment::{SegmentIds, WeightKind};
 use super::tables::StreamingTables;
+use super::thread_states::write_thread_states;
 use super::totals::NodeTotals;
 use crate::store::raw_log::{NodeOutcome, NodeRecord, SelectedNode};
 
@@ -164,6 +165,12 @@ impl NodeReplay {
                     self.write_samples(&batch, &clock, tables);
                     let covered = (&clock, &planned.windows[..]);
                     write_metrics(&self.totals.row.node, &batch.metrics, covered, tables)?;
+                    write_thread_states(
+                        &self.totals.row.node,
+                        &batch.thread_states,
+                        covered,
+                        tables,
+                    )?;
                 }
                 Err(error) => self.count_lost_batch(&batch, &error),
             }

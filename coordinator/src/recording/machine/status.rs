@@ -117,6 +117,7 @@ impl RecordingMachine {
 
     pub fn overview(&self, now: FleetTime) -> RecordingOverview {
         let commands = self.nodes.iter().filter(|node| node.is_running_command()).count();
+        let sampling = self.nodes.iter().filter(|node| node.is_online() && !node.is_finished());
         RecordingOverview {
             state: self.state(now),
             now,
@@ -131,6 +132,7 @@ impl RecordingMachine {
             finalization: None,
             storage_error: self.storage_error().cloned(),
             health_reason: self.health_problem(now),
+            quiet_ns: sampling.filter_map(|node| node.latest.quiet_ns).min(),
             failure: self
                 .failure
                 .clone()

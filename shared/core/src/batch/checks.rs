@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::{Batch, MetricReading, Module, Sample};
+use super::{Batch, MetricReading, Module, Sample, ThreadState};
 use crate::limits::MAX_NAME_BYTES;
 use crate::time::NodeTime;
 
@@ -24,7 +24,10 @@ impl Batch {
     pub fn size_in_samples(&self) -> usize {
         let texts = self.strings().map(|name| 1 + name.len() / size_of::<Sample>()).sum::<usize>();
         let marker_rows = self.markers.regions.len() + self.markers.buckets.len();
-        let reading_rows = self.readings.len() + self.concurrency.len() + self.metrics.len();
+        let reading_rows = self.readings.len()
+            + self.concurrency.len()
+            + self.metrics.len()
+            + self.thread_states.len();
         let dictionary_rows = self.stacks.len() + self.frames.len() + self.threads.len();
         let rows = self.samples.len() + dictionary_rows + marker_rows + reading_rows;
         size_of::<Self>() / size_of::<Sample>() + texts + rows
@@ -39,6 +42,7 @@ impl Batch {
             .chain(self.readings.iter().map(|reading| &reading.span))
             .chain(self.concurrency.iter().map(|histogram| &histogram.span))
             .chain(self.metrics.iter().map(|reading| &reading.span))
+            .chain(self.thread_states.iter().map(|thread| &thread.span))
             .chain(self.markers.regions.iter().map(|region| &region.span));
         let mut times = (spans.flat_map(|span| [span.start, span.end]))
             .chain(self.samples.iter().map(|sample| sample.time))
@@ -66,6 +70,7 @@ impl Batch {
             .chain(label_names)
             .chain(process_names)
             .chain(self.metrics.iter().flat_map(MetricReading::strings))
+            .chain(self.thread_states.iter().flat_map(ThreadState::strings))
     }
 }
 

@@ -5,6 +5,16 @@ use serde::{Deserialize, Serialize};
 use super::target::Pid;
 use crate::time::{NodeTime, Span};
 
+/// The metrics that show whether a node's ranks exchange anything.
+pub const SOCKET_TRAFFIC: &str = "traffic.socket_bytes";
+pub const SHARED_MEMORY_TRAFFIC: &str = "traffic.shared_memory_changes";
+
+/// The ranks that a launcher started on a node, and that have no process there now.
+pub const ENDED_RANKS: &str = "job.ended_ranks";
+
+/// Heartbeats and a store's polling stay below this many bytes a second.
+pub const BULK_TRAFFIC_RATE: f64 = 65536.0;
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MetricReading {
     /// A name from `docs/reference/tables.md`, which ends with its unit.

@@ -16,6 +16,7 @@ mod source;
 mod stacks;
 mod stats;
 mod target;
+mod thread_states;
 
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +31,7 @@ pub use source::*;
 pub use stacks::*;
 pub use stats::*;
 pub use target::*;
+pub use thread_states::*;
 
 /// A segment ends at either limit. The limits bound the dictionaries' memory on both sides, and the
 /// data that one damaged batch can cost.
@@ -74,6 +76,7 @@ pub struct Batch {
     pub last_rank_exit: Option<NodeTime>,
     pub target: TargetFacts,
     pub metrics: Vec<MetricReading>,
+    pub thread_states: Vec<ThreadState>,
 }
 
 /// How much a counter increased between two reads.

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::fs::{self, File};
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use fleetprof_core::batch::Pid;
 use itertools::Itertools;
@@ -29,7 +29,7 @@ pub struct Connections {
 
 impl Source for Connections {
     fn read(&mut self, machine: &Machine, out: &mut Readings) {
-        let (own, before) = (namespace(machine, "self"), std::mem::take(&mut self.sent));
+        let before = std::mem::take(&mut self.sent);
         for (namespace, processes) in by_namespace(machine) {
             let first = processes[0].pid;
             let Some(sent) = tcp_counter(machine, &first.0.to_string(), "OutSegs") else {
@@ -37,13 +37,11 @@ impl Source for Connections {
             };
             let is_quiet =
                 before.get(&namespace).is_some_and(|before| sent < before + MIN_SEGMENTS);
-            let is_own = Some(&namespace) == own.as_ref();
-            self.sent.insert(namespace, sent);
+            self.sent.insert(namespace.clone(), sent);
             if is_quiet {
                 continue;
             }
-            let sockets = if is_own { established_sockets().ok() } else { sockets_seen_by(first) };
-            let mut sockets = sockets.unwrap_or_default();
+            let mut sockets = sockets_in(machine, &namespace, first);
             sockets.retain(|one| {
                 one.local != one.peer && !one.peer.is_loopback() && one.sent_segments > 0
             });
@@ -56,6 +54,12 @@ impl Source for Connections {
     }
 }
 
+/// The sockets of a network namespace, in which `pid` runs.
+pub fn sockets_in(machine: &Machine, of: &Path, pid: Pid) -> Vec<TcpSocket> {
+    let is_own = namespace(machine, "self").is_some_and(|own| own == of);
+    if is_own { established_sockets().ok() } else { sockets_seen_by(pid) }.unwrap_or_default()
+}
+
 /// Entering another namespace needs CAP_SYS_ADMIN. A thread of its own need not come back.
 fn sockets_seen_by(pid: Pid) -> Option<Vec<TcpSocket>> {
     let namespace = File::open(format!("/proc/{}/ns/net", pid.0)).ok()?;
@@ -66,7 +70,7 @@ fn sockets_seen_by(pid: Pid) -> Option<Vec<TcpSocket>> {
     std::thread::Builder::new().spawn(list).ok()?.join().ok()?
 }
 
-fn socket_inodes(pid: Pid) -> FxHashSet<u64> {
+pub fn socket_inodes(pid: Pid) -> FxHashSet<u64> {
     let entries = fs::read_dir(format!("/proc/{}/fd", pid.0)).into_iter().flatten().flatten();
     let inode = |entry: fs::DirEntry| {
         let link = entry.path().read_link().ok()?;

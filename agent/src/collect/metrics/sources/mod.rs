@@ -17,6 +17,7 @@ pub mod pressure;
 mod process;
 pub mod settings;
 mod speed;
+mod traffic;
 
 use super::source::Source;
 
@@ -38,6 +39,12 @@ pub fn all() -> Vec<Box<dyn Source>> {
         Box::new(process::read),
         Box::new(settings::Settings::default()),
         Box::new(speed::Speed::default()),
+        Box::new(traffic::Traffic::default()),
         Box::new(own_cost::read),
     ]
+}
+
+/// The sources that show whether a job's ranks exchange data.
+pub fn of_traffic() -> Vec<Box<dyn Source>> {
+    vec![Box::new(infiniband::read), Box::new(traffic::Traffic::default())]
 }

@@ -2,6 +2,7 @@
 
 mod analysis;
 mod instructions;
+mod loops;
 mod machine;
 
 use fleetprof_core::elf::{Elf, ElfSection, FileOffset};
@@ -13,6 +14,7 @@ use crate::registers::{Register, Registers};
 
 pub use analysis::{frame_pointer_offset, returning_rule, rules_at};
 pub use instructions::{ReturnSite, pointer_called, reaches, return_site};
+pub use loops::LoopProver;
 
 pub const HAS_WHOLE_SIGNAL_TABLES: bool = true;
 

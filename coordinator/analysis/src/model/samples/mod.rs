@@ -15,7 +15,7 @@ mod stacks;
 mod string_table;
 mod system_code;
 
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::Result;
 use fleetprof_core::sync::lock;
@@ -43,7 +43,7 @@ pub struct Samples<'a> {
     pub nodes: Vec<NodeRow>,
     node_indices: FxHashMap<Text, i64>,
     strings: Mutex<StringTable>,
-    stacks: OnceLock<Stacks>,
+    stacks: OnceLock<Arc<Stacks>>,
 }
 
 impl<'a> Samples<'a> {
@@ -55,6 +55,12 @@ impl<'a> Samples<'a> {
         Ok(Self { result, filter, nodes, node_indices, strings, stacks })
     }
 
+    /// The samples of another filter, which number their stacks as `other` does.
+    pub fn sharing_stacks(other: &Self, filter: SampleFilter) -> Result<Self> {
+        other.stacks()?;
+        Ok(Self { stacks: other.stacks.clone(), ..Self::new(other.result, filter)? })
+    }
+
     /// The result's stacks, which are read on first use.
     pub fn stacks(&self) -> Result<&Stacks> {
         if let Some(stacks) = self.stacks.get() {
@@ -64,13 +70,13 @@ impl<'a> Samples<'a> {
         if let Some(files) = SimilarFiles::find(&stacks) {
             // The whole result decides, so that names do not depend on the filter.
             let mut whole = Self::new(self.result, SampleFilter::default())?;
-            whole.stacks = stacks.into();
+            whole.stacks = Arc::new(stacks).into();
             let uses = whole.sum_by([Field::Node, Field::Rank, Field::Stack])?.into_keys();
-            stacks = whole.stacks.take().expect("it was just set");
+            stacks = whole.stacks.take().and_then(Arc::into_inner).expect("it was just set");
             let uses = uses.map(|[node, rank, stack]| ([node, rank], stack as usize));
             files.rename_modules(&mut stacks, uses);
         }
-        Ok(self.stacks.get_or_init(|| stacks))
+        Ok(self.stacks.get_or_init(|| Arc::new(stacks)))
     }
 
     /// Whether a sample's function and module, as stored, may differ from its stack's innermost frame.

@@ -1,8 +1,8 @@
 //! `record`: creates a recording and follows it to its end. It is an ordinary client, either of a
 //! standing coordinator or of an embedded one that it starts itself.
 
-mod coordinator;
 pub mod detach;
+mod stall;
 mod timeline;
 
 use std::cell::Cell;
@@ -24,15 +24,15 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{FileType, fstat};
 use tokio::time::{Duration, sleep};
 
-use self::coordinator::{connect_standing, start_embedded};
+use self::stall::watch_for_stalls;
 use self::timeline::describe_timeline;
 use crate::api::{
     ControlAction, ControlReceipts, OperatorRequest, RecordingCreated, RecordingOverview,
     RecordingRequest, ResultFile,
 };
 use crate::cli::common::{
-    ProgressDisplay, RecordArgs, bail_usage, control_request, emit, print_summary, say, terminal,
-    warn,
+    ProgressDisplay, RecordArgs, bail_usage, connect_standing, control_request, emit,
+    print_summary, say, start_embedded, terminal, warn,
 };
 use crate::local::EmbeddedCoordinator;
 use crate::store::claimed_folder::ClaimedFolder;
@@ -44,7 +44,7 @@ const CANCEL_TIMEOUT: Duration = Duration::from_secs(10);
 pub async fn run(args: RecordArgs) -> Result<u8> {
     let mut request = args.to_request()?;
     let mut signals = StopSignals::install()?;
-    let standing = args.placement.standing_ticket();
+    let standing = args.standing_ticket();
     if request.plan.collection.multiple_runs && standing.is_none() && !args.placement.ssh {
         check_stdin_is_repeatable()?;
     }
@@ -55,10 +55,16 @@ pub async fn run(args: RecordArgs) -> Result<u8> {
         rustix::process::setsid()?;
     }
     let (client, embedded) = match (&standing, &folder) {
-        (Some(ticket), _) => (connect_standing(&args, &mut request, ticket).await?, None),
+        (Some(ticket), _) => (
+            connect_standing(args.slurm_job_without_selection(), &mut request, ticket).await?,
+            None,
+        ),
         (None, None) => unreachable!("only a standing coordinator keeps the result itself"),
         (None, Some(folder)) => {
-            match start_embedded(&args, &mut request, &folder.path, &mut signals).await? {
+            let agents = (args.to_placement()?, args.placement.listen_options());
+            match start_embedded(agents, !args.detached, &mut request, &folder.path, &mut signals)
+                .await?
+            {
                 ControlFlow::Continue((client, embedded)) => (client, Some(embedded)),
                 ControlFlow::Break(signal) => return Ok(128 + signal as u8),
             }
@@ -151,9 +157,12 @@ impl RecordRun {
         if args.detached {
             detach::release_parent()?;
         }
-        match folder {
-            Some(folder) => self.follow(folder, args.quiet || args.detached, plan.grace).await,
-            None => Ok(0),
+        let Some(folder) = folder else { return Ok(0) };
+        let stalls =
+            watch_for_stalls(self.client.redial(), self.id.clone(), args.on_stall, &folder.path);
+        tokio::select! {
+            status = self.follow(folder, args.quiet || args.detached, plan.grace) => status,
+            never = stalls => match never {},
         }
     }
 

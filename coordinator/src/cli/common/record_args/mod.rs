@@ -6,6 +6,8 @@ mod placement;
 mod target;
 
 pub use collect::EventArgs;
+pub use placement::PlacementArgs;
+pub use target::AttachArgs;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -20,7 +22,6 @@ use fleetprof_core::time::FleetTime;
 use fleetprof_core::units::{parse_cpu_share, parse_size};
 
 use self::collect::{CollectArgs, check_frequency};
-use self::placement::PlacementArgs;
 use self::target::TargetArgs;
 use super::{SearchArgs, SelectionArgs, bail_usage, check_conflicts, one_of, units, usage, warn};
 use crate::api::{RecordingRequest, new_recording_id};
@@ -55,6 +56,13 @@ const LIMIT_ACTIONS: [(&str, OnLimit, &str); 2] = [
 pub struct RecordArgs {
     #[command(flatten)]
     pub placement: PlacementArgs,
+    /// COMMAND is a launcher, such as mpirun or srun, whose ranks run under `fleetprof exec`
+    #[arg(help_heading = "Where", long, conflicts_with_all = ["ticket", "ssh", "local_nodes"])]
+    job: bool,
+    /// Under Slurm, do not run the agents in job steps of their own; each host's last second may
+    /// then be lost
+    #[arg(help_heading = "Where", long, requires = "job")]
+    no_agent_steps: bool,
 
     #[command(flatten)]
     selection: SelectionArgs,
@@ -87,6 +95,10 @@ pub struct RecordArgs {
     /// Keep only the last D on each node, and send nothing until `fleetprof snapshot` or the end
     #[arg(help_heading = "When", long, value_name = "D", value_parser = units::positive_duration)]
     keep_last: Option<Duration>,
+    /// Take every thread's stack, as `fleetprof stacks` does, when the job has made no progress for
+    /// this long
+    #[arg(help_heading = "When", long, value_name = "D", value_parser = units::positive_duration)]
+    pub on_stall: Option<Duration>,
     /// End the command when the recording ends, rather than wait for it
     #[arg(help_heading = "When", long)]
     kill: bool,
@@ -148,23 +160,34 @@ pub struct RecordArgs {
 impl RecordArgs {
     /// Whether this process must start a background copy of itself, to host the coordinator.
     pub fn must_detach_locally(&self) -> bool {
-        self.detach && !self.detached && self.placement.standing_ticket().is_none()
+        self.detach && !self.detached && self.standing_ticket().is_none()
+    }
+
+    pub fn standing_ticket(&self) -> Option<PathBuf> {
+        self.placement.standing_ticket().filter(|_| !self.job)
+    }
+
+    fn own_agents_option(&self) -> Option<&'static str> {
+        self.placement.own_agents_option().or(self.job.then_some("--job"))
     }
 
     pub fn to_placement(&self) -> Result<Placement, Problem> {
-        self.placement.to_placement(&self.selection, self.target.slurm_job.as_deref())
+        if self.job {
+            return Ok(Placement::Job { takes_step: !self.no_agent_steps });
+        }
+        self.placement.to_placement(&self.selection, self.target.attach.slurm_job.as_deref())
     }
 
     /// The `--slurm-job`, if no nodes were selected. The job's own nodes are then used.
     pub fn slurm_job_without_selection(&self) -> Option<&str> {
-        self.target.slurm_job.as_deref().filter(|_| !self.selection.chooses_nodes())
+        self.target.attach.slurm_job.as_deref().filter(|_| !self.selection.chooses_nodes())
     }
 
     pub fn to_request(&self) -> Result<RecordingRequest, Problem> {
-        let is_standing = self.placement.standing_ticket().is_some();
+        let is_standing = self.standing_ticket().is_some();
         // A local agent inherits this working folder, by whatever path the shell reached it.
         let folder = std::env::current_dir().ok().filter(|_| is_standing || self.placement.ssh);
-        let target = self.target.to_target(folder, self.placement.job)?;
+        let target = self.target.to_target(folder, self.job)?;
         self.check(&target, is_standing)?;
         let search_dirs = self.search.folders(!is_standing)?;
         let words = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
@@ -175,7 +198,7 @@ impl RecordArgs {
                 frequency_hz: self.frequency.unwrap_or(DEFAULT_FREQUENCY_HZ),
                 stack_bytes: self.stack_size.unwrap_or(DEFAULT_STACK_BYTES),
                 stacks: self.stacks.unwrap_or(StackMode::Dwarf),
-                no_follow_children: self.target.no_follow_children,
+                no_follow_children: self.target.attach.no_follow_children,
                 no_markers: self.no_markers,
             },
             output: OutputOptions {
@@ -224,12 +247,13 @@ impl RecordArgs {
     /// The request that a schedule makes at each firing, apart from its ID.
     pub fn to_scheduled_request(&self) -> Result<RecordingRequest, Problem> {
         let unsupported = [
-            self.placement.own_agents_option(),
+            self.own_agents_option(),
             self.keep_last.map(|_| "--keep-last"),
             self.start_at.map(|_| "--start-at"),
             self.start_in.map(|_| "--start-in"),
             self.result_dir.as_ref().map(|_| "-o"),
             self.detach.then_some("--detach"),
+            self.on_stall.map(|_| "--on-stall"),
         ];
         match unsupported.into_iter().flatten().next() {
             Some(option) => Err(usage!(
@@ -241,9 +265,9 @@ impl RecordArgs {
     }
 
     fn check(&self, target: &Target, is_standing: bool) -> Result<(), Problem> {
-        self.placement.check(self.target.slurm_job.is_some())?;
-        let has_own_agents = self.placement.own_agents_option().is_some();
-        let has_nodes = is_standing || has_own_agents || self.target.slurm_job.is_some();
+        self.placement.check(is_standing, self.target.attach.slurm_job.is_some())?;
+        let has_own_agents = self.own_agents_option().is_some();
+        let has_nodes = is_standing || has_own_agents || self.target.attach.slurm_job.is_some();
         let outlasts = |duration| {
             self.window.iter().any(|Window { from, to }| *from >= duration || *to > Some(duration))
         };
@@ -251,7 +275,7 @@ impl RecordArgs {
             || self.resume_after.or(self.duration).is_some()
             || !self.window.is_empty();
         let is_first_component =
-            self.target.slurm_job.as_ref().is_some_and(|job| job.ends_with("+0"));
+            self.target.attach.slurm_job.as_ref().is_some_and(|job| job.ends_with("+0"));
         let selects = self.selection.chooses_nodes();
         check_conflicts(&[
             (
@@ -303,6 +327,10 @@ impl RecordArgs {
             (
                 is_standing && self.detach && self.result_dir.is_some(),
                 "a detached recording stays on its coordinator; drop -o, and later run `fleetprof fetch ID -o DIR`",
+            ),
+            (
+                is_standing && self.detach && self.on_stall.is_some(),
+                "--on-stall needs `record` to stay and watch; drop --detach, or run `fleetprof stacks ID` when the job seems stuck",
             ),
             (
                 self.duration.is_some_and(outlasts),

@@ -16,15 +16,8 @@ use crate::local::placement::{ListenOptions, Placement, SshPlacement};
 pub struct PlacementArgs {
     /// Start N agents here, named local-0, local-1... [default: one, named after this host]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1000))]
-    #[arg(conflicts_with_all = ["ticket", "job", "ssh"])]
+    #[arg(conflicts_with_all = ["ticket", "ssh"])]
     pub local_nodes: Option<u16>,
-    /// COMMAND is a launcher, such as mpirun or srun, whose ranks run under `fleetprof exec`
-    #[arg(long, conflicts_with_all = ["ticket", "ssh"])]
-    pub job: bool,
-    /// Under Slurm, do not run the agents in job steps of their own; each host's last second may
-    /// then be lost
-    #[arg(long, requires = "job")]
-    no_agent_steps: bool,
     /// Start agents on the selected hosts through ssh, and remove them afterwards
     #[arg(long, conflicts_with = "ticket")]
     pub ssh: bool,
@@ -41,28 +34,26 @@ pub struct PlacementArgs {
     #[arg(long, value_name = "ADDR", value_parser = units::advertised_address)]
     advertise: Vec<(String, Option<u16>)>,
     #[command(flatten)]
-    ticket: TicketArg,
+    pub ticket: TicketArg,
 }
 
 impl PlacementArgs {
-    /// The ticket of the standing fleet to use. `--local-nodes`, `--job` and `--ssh` override
-    /// `$FLEETPROF_TICKET`.
+    /// The ticket of the standing fleet to use. `--local-nodes` and `--ssh` override `$FLEETPROF_TICKET`.
     pub fn standing_ticket(&self) -> Option<PathBuf> {
         self.ticket.or_from_environment().filter(|_| self.own_agents_option().is_none())
     }
 
-    /// The option, if any, that makes `record` start its own agents.
+    /// The option, if any, that makes the command start its own agents.
     pub fn own_agents_option(&self) -> Option<&'static str> {
         let local_nodes = self.local_nodes.map(|_| "--local-nodes");
-        local_nodes.or(self.job.then_some("--job")).or(self.ssh.then_some("--ssh"))
+        local_nodes.or(self.ssh.then_some("--ssh"))
     }
 
     pub fn listen_options(&self) -> ListenOptions {
         ListenOptions { listen: self.listen, advertise: self.advertise.clone() }
     }
 
-    pub fn check(&self, has_slurm_job: bool) -> Result<(), Problem> {
-        let is_standing = self.standing_ticket().is_some();
+    pub fn check(&self, is_standing: bool, has_slurm_job: bool) -> Result<(), Problem> {
         if is_standing && (self.listen.is_some() || !self.advertise.is_empty()) {
             bail_usage!(
                 "a standing coordinator has its address already; drop --listen and --advertise"
@@ -83,7 +74,6 @@ impl PlacementArgs {
     ) -> Result<Placement, Problem> {
         let agent_binary = self.agent_binary.clone();
         match slurm_job {
-            _ if self.job => Ok(Placement::Job { takes_step: !self.no_agent_steps }),
             _ if self.ssh => {
                 let hosts = selection.to_hosts()?;
                 if hosts.is_empty() {

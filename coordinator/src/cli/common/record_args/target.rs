@@ -17,6 +17,13 @@ pub struct TargetArgs {
     /// What to run on each node. It sees FLEETPROF_NODE and FLEETPROF_NODE_INDEX
     #[arg(value_name = "COMMAND", trailing_var_arg = true)]
     command: Vec<OsString>,
+    #[command(flatten)]
+    pub attach: AttachArgs,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Target")]
+pub struct AttachArgs {
     /// Attach to running processes, with their threads and children: 4242 or 4242,4243
     #[arg(short, long, value_name = "PID", value_delimiter = ',', value_parser = value_parser!(i32).range(1..))]
     pid: Vec<i32>,
@@ -73,10 +80,13 @@ fn resolve_job_id(job: &str) -> Result<u32, Problem> {
     })
 }
 
-impl TargetArgs {
-    /// `folder` is the working folder of a launched command.
-    pub fn to_target(&self, folder: Option<PathBuf>, is_job: bool) -> Result<Target, Problem> {
-        let texts = |words: &[OsString]| words.iter().cloned().map(OsText).collect();
+fn texts(words: &[OsString]) -> Vec<OsText> {
+    words.iter().cloned().map(OsText).collect()
+}
+
+impl AttachArgs {
+    /// Each target that is given. More than one is an error, which the caller words.
+    pub fn to_targets(&self) -> Result<Vec<Attach>, Problem> {
         let attached = [
             (!self.pid.is_empty()).then(|| Attach::Pids(self.pid.clone())),
             (!self.process.is_empty()).then(|| Attach::Processes(texts(&self.process))),
@@ -86,12 +96,19 @@ impl TargetArgs {
             self.slurm_job.as_deref().map(resolve_job_id).transpose()?.map(Attach::SlurmJob),
             self.system_wide.then_some(Attach::SystemWide),
         ];
+        Ok(attached.into_iter().flatten().collect())
+    }
+}
+
+impl TargetArgs {
+    /// `folder` is the working folder of a launched command.
+    pub fn to_target(&self, folder: Option<PathBuf>, is_job: bool) -> Result<Target, Problem> {
         let folder = folder.map(|folder| OsText(folder.into()));
         let launched = (!self.command.is_empty()).then(|| match is_job {
             true => Target::Job { launcher: texts(&self.command) },
             false => Target::Launch { command: texts(&self.command), folder },
         });
-        let mut targets = attached.into_iter().flatten().map(Target::Attach).chain(launched);
+        let mut targets = self.attach.to_targets()?.into_iter().map(Target::Attach).chain(launched);
         Err(Problem::usage(match (targets.next(), targets.next()) {
             (Some(target), None) if target.is_job() == is_job => return Ok(target),
             (Some(first), Some(second)) if second.has_command() => format!(

@@ -149,6 +149,7 @@ impl Batch {
         sections.put(AllowedCpus, self.target.allowed_cpus.as_slice())?;
         sections.put(UnfollowedTime, self.target.unfollowed_ns.as_slice())?;
         sections.put(Metrics, &self.metrics)?;
+        sections.put(ThreadStates, &self.thread_states)?;
         Ok(sections.to_bytes())
     }
 
@@ -200,6 +201,7 @@ impl Batch {
                 unfollowed_ns: sections.get(UnfollowedTime)?.pop(),
             },
             metrics: sections.get(Metrics)?,
+            thread_states: sections.get(ThreadStates)?,
         };
         if !sections.skipped.is_empty() {
             batch.stats.warnings.push(format!(

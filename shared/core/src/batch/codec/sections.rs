@@ -82,11 +82,12 @@ pub enum Section {
     UnfollowedTime = 45,
     LateSources = 46,
     Metrics = 47,
+    ThreadStates = 48,
 }
 
 impl Section {
     fn is_known(id: u32) -> bool {
-        id <= Self::Metrics as u32
+        id <= Self::ThreadStates as u32
     }
 
     /// The section for this column's continuation bytes. If a batch has it, the column itself holds

@@ -1,4 +1,4 @@
-//! Starts or connects to the coordinator of a `record`.
+//! Starts or connects to the coordinator of a `record` or a `stacks`.
 
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -9,23 +9,22 @@ use fleetprof_shared::ticket::Role;
 use tokio::time::{Duration, timeout};
 
 use crate::api::{NodeInfo, OperatorRequest, RecordingRequest};
-use crate::cli::common::RecordArgs;
 use crate::fleet::slurm_allocation::SlurmAllocation;
 use crate::local::EmbeddedCoordinator;
+use crate::local::placement::{ListenOptions, Placement};
 use crate::transport::client::Client;
 
 /// Starts an embedded coordinator and its agents. Breaks with the signal, if one arrives first.
 pub async fn start_embedded(
-    args: &RecordArgs,
+    (placement, listen): (Placement, ListenOptions),
+    shares_terminal: bool,
     request: &mut RecordingRequest,
     result: &Path,
     signals: &mut StopSignals,
 ) -> Result<ControlFlow<i32, (Client, EmbeddedCoordinator)>> {
-    let placement = args.to_placement()?;
-    let listen = args.placement.listen_options();
     let mut embedded = EmbeddedCoordinator::start(&request.id, result, listen, &placement).await?;
     let placed = tokio::select! {
-        placed = embedded.place_agents(placement, request, !args.detached) => placed,
+        placed = embedded.place_agents(placement, request, shares_terminal) => placed,
         signal = signals.next() => return Ok(ControlFlow::Break(signal)),
     };
     if let Err(error) = placed {
@@ -37,14 +36,15 @@ pub async fn start_embedded(
     Ok(ControlFlow::Continue((Client::connect(embedded.ticket(Role::Operator)?).await?, embedded)))
 }
 
+/// The nodes of `slurm_job`, if it is given, become the request's.
 pub async fn connect_standing(
-    args: &RecordArgs,
+    slurm_job: Option<&str>,
     request: &mut RecordingRequest,
     ticket: &Path,
 ) -> Result<Client> {
     let client = Client::open(ticket).await?;
     // If Slurm cannot be asked, or names the nodes differently, every node looks for the job.
-    if let Some(id) = args.slurm_job_without_selection()
+    if let Some(id) = slurm_job
         && let Some(job) = SlurmAllocation::query(id)?
     {
         let fleet: Vec<NodeInfo> =

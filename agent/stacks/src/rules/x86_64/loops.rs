@@ -1,0 +1,229 @@
+//! Proves from a loop's instructions that its thread cannot leave it. A long computation and an
+//! endless loop give the same stacks, so only this tells them apart. In doubt, it proves nothing.
+
+use fleetprof_core::batch::ClosedLoop;
+use iced_x86::{
+    FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, Register, UsedMemory,
+};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::instructions::{Flow, MAX_INSTRUCTIONS, decode};
+use crate::rules::code::CodeReader;
+
+/// How far before a branch its condition may be computed.
+const MAX_CONDITION_STEPS: usize = 32;
+
+const PRESERVED: [Register; 7] = {
+    use Register::*;
+    [RBX, RBP, RSP, R12, R13, R14, R15]
+};
+
+/// Instructions whose result does not follow from their operands.
+const UNPREDICTABLE: [Mnemonic; 6] = {
+    use Mnemonic::*;
+    [Rdtsc, Rdtscp, Rdrand, Rdseed, Rdpmc, Rdpid]
+};
+
+/// What one instruction reads and writes. Registers are the full ones.
+#[derive(Default)]
+struct Effects {
+    reads: Vec<Register>,
+    writes: Vec<Register>,
+    loads: Vec<UsedMemory>,
+    stores: Vec<UsedMemory>,
+}
+
+struct Node {
+    instruction: Instruction,
+    flow: Flow,
+    next: Vec<u64>,
+    effects: Effects,
+}
+
+pub struct LoopProver<'a, 'c> {
+    pub code: &'a mut CodeReader<'c>,
+    /// Whether the call with this return address can only compute or sleep, though it is indirect.
+    pub is_harmless: &'a dyn Fn(&mut CodeReader<'_>, u64) -> bool,
+}
+
+/// A proven loop, with the addresses of its instructions.
+pub struct ProvenLoop {
+    pub kind: ClosedLoop,
+    pub addresses: FxHashSet<u64>,
+}
+
+impl LoopProver<'_, '_> {
+    /// Examines the loop around the instruction at `start`.
+    pub fn prove(&mut self, start: u64) -> Option<ProvenLoop> {
+        let mut nodes = self.explore(start)?;
+        let mut before = FxHashMap::<u64, Vec<u64>>::default();
+        for (address, node) in &nodes {
+            node.next.iter().for_each(|next| before.entry(*next).or_default().push(*address));
+        }
+        let (mut addresses, mut waiting) = (FxHashSet::default(), before.get(&start)?.clone());
+        while let Some(address) = waiting.pop() {
+            waiting.extend(
+                before.get(&address).filter(|_| addresses.insert(address)).into_iter().flatten(),
+            );
+        }
+        nodes.retain(|address, _| addresses.contains(address));
+        before.values_mut().for_each(|all| all.retain(|address| addresses.contains(address)));
+        let body = LoopBody { nodes: &nodes, before: &before };
+        let leaves = |node: &&Node| node.next.iter().any(|next| !addresses.contains(next));
+        let mut kind = ClosedLoop::Endless;
+        for exit in nodes.values().filter(leaves) {
+            if body.condition_reads_memory(exit)? {
+                kind = ClosedLoop::OnFlag;
+            }
+        }
+        Some(ProvenLoop { kind, addresses })
+    }
+
+    /// The instructions that follow `start`. Whatever could act on the outside has no successor.
+    fn explore(&mut self, start: u64) -> Option<FxHashMap<u64, Node>> {
+        let (mut nodes, mut waiting) = (FxHashMap::default(), vec![start]);
+        while let Some(address) = waiting.pop() {
+            if nodes.contains_key(&address) {
+                continue;
+            }
+            (nodes.len() < MAX_INSTRUCTIONS).then_some(())?;
+            let (instruction, flow) = decode(self.code, address);
+            let (mut next, mut effects) =
+                (successors(&instruction, flow), Effects::of(&instruction));
+            if flow == Flow::Call {
+                let stores = self.stores_of_call(&instruction, &mut FxHashSet::default());
+                next.retain(|_| stores.is_some());
+                effects = Effects { stores: stores.unwrap_or_default(), ..Effects::default() };
+            }
+            waiting.extend(&next);
+            nodes.insert(address, Node { instruction, flow, next, effects });
+        }
+        Some(nodes)
+    }
+
+    /// What a callee stores outside its own frame. `None` if it may do more than compute.
+    fn stores_of_call(
+        &mut self,
+        call: &Instruction,
+        seen: &mut FxHashSet<u64>,
+    ) -> Option<Vec<UsedMemory>> {
+        let (mut stores, mut waiting, mut calls) = (Vec::new(), Vec::new(), vec![*call]);
+        while let Some(call) = calls.pop() {
+            if !(self.is_harmless)(self.code, call.next_ip()) {
+                waiting.push(call.is_call_near().then(|| call.near_branch_target())?);
+            }
+            while let Some(address) = waiting.pop() {
+                if !seen.insert(address) {
+                    continue;
+                }
+                let (instruction, flow) = decode(self.code, address);
+                let next = successors(&instruction, flow);
+                (seen.len() < MAX_INSTRUCTIONS / 10 && (!next.is_empty() || flow == Flow::Return))
+                    .then_some(())?;
+                calls.extend((flow == Flow::Call).then_some(instruction));
+                stores.extend(Effects::of(&instruction).stores.iter().filter(|at| !is_local(at)));
+                waiting.extend(next);
+            }
+        }
+        Some(stores)
+    }
+}
+
+fn successors(instruction: &Instruction, flow: Flow) -> Vec<u64> {
+    // A system call is a call to the decoder, and no `Flow::Call`.
+    let enters_kernel =
+        matches!(instruction.flow_control(), FlowControl::Call | FlowControl::Interrupt);
+    match flow {
+        Flow::Next if enters_kernel => Vec::new(),
+        Flow::Next | Flow::Call => vec![instruction.next_ip()],
+        Flow::Jump(target) => vec![target],
+        Flow::Branch(target) => vec![instruction.next_ip(), target],
+        Flow::IndirectJump | Flow::Return | Flow::Stop => Vec::new(),
+    }
+}
+
+impl Effects {
+    fn of(instruction: &Instruction) -> Self {
+        let writes = |access| !matches!(access, OpAccess::Read | OpAccess::CondRead);
+        let (mut factory, mut this) = (InstructionInfoFactory::new(), Self::default());
+        let info = factory.info(instruction);
+        for used in info.used_registers() {
+            // A write to the low byte or half of a register keeps the rest.
+            let (full, is_whole) = (used.register().full_register(), used.register().size() >= 4);
+            this.reads.extend((used.access() != OpAccess::Write || !is_whole).then_some(full));
+            this.writes.extend(writes(used.access()).then_some(full));
+        }
+        for used in info.used_memory() {
+            this.loads.extend((used.access() != OpAccess::Write).then_some(used));
+            this.stores.extend(writes(used.access()).then_some(used));
+        }
+        this
+    }
+}
+
+fn is_local(at: &UsedMemory) -> bool {
+    matches!(at.base(), Register::RSP | Register::RBP) && at.index() == Register::None
+}
+
+/// Two accesses are known to be apart only if both are to fixed variables.
+fn may_overlap(one: &UsedMemory, other: &UsedMemory) -> bool {
+    let is_fixed = |at: &UsedMemory| {
+        is_local(at) || (at.base(), at.index()) == (Register::None, Register::None)
+    };
+    let begins_within = |one: &UsedMemory, other: &UsedMemory| {
+        one.displacement().wrapping_sub(other.displacement())
+            < other.memory_size().size().max(1) as u64
+    };
+    !is_fixed(one)
+        || !is_fixed(other)
+        || (is_local(one) && is_local(other) && one.base() != other.base())
+        || (one.base() == other.base() && (begins_within(one, other) || begins_within(other, one)))
+}
+
+struct LoopBody<'a> {
+    nodes: &'a FxHashMap<u64, Node>,
+    before: &'a FxHashMap<u64, Vec<u64>>,
+}
+
+impl LoopBody<'_> {
+    fn is_written(&self, register: Register) -> bool {
+        let writes = |node: &Node| {
+            node.effects.writes.contains(&register)
+                || (node.flow == Flow::Call && !PRESERVED.contains(&register))
+        };
+        self.nodes.values().any(writes)
+    }
+
+    /// Follows a branch's condition back to its inputs. `None` if the loop may change any of them.
+    fn condition_reads_memory(&self, branch: &Node) -> Option<bool> {
+        let (mut registers, mut flags) =
+            (branch.effects.reads.clone(), branch.instruction.rflags_read());
+        let (mut node, mut reads_memory) = (branch, false);
+        for _ in 0..MAX_CONDITION_STEPS {
+            registers.retain(|register| self.is_written(*register));
+            if flags == 0 && registers.is_empty() {
+                return Some(reads_memory);
+            }
+            let [previous] = self.before.get(&node.instruction.ip())?[..] else { return None };
+            node = self.nodes.get(&previous).filter(|node| node.flow != Flow::Call)?;
+            let Node { instruction, effects, .. } = node;
+            let is_input = instruction.rflags_modified() & flags != 0
+                || effects.writes.iter().any(|written| registers.contains(written));
+            if !is_input {
+                continue;
+            }
+            let mut stores = self.nodes.values().flat_map(|node| &node.effects.stores);
+            let is_stored =
+                stores.any(|store| effects.loads.iter().any(|load| may_overlap(load, store)));
+            // The decoder does not follow values through the x87 stack.
+            let is_x87 = effects.reads.iter().any(|register| register.is_st());
+            (!is_stored && !is_x87 && !UNPREDICTABLE.contains(&instruction.mnemonic()))
+                .then_some(())?;
+            registers.retain(|register| !effects.writes.contains(register));
+            registers.extend(&effects.reads);
+            flags = flags & !instruction.rflags_modified() | instruction.rflags_read();
+            reads_memory |= !effects.loads.is_empty();
+        }
+        None
+    }
+}
