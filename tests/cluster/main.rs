@@ -16,6 +16,7 @@ mod events;
 mod flight_recorder;
 mod full_disks;
 mod generated_code;
+mod hangs;
 mod hosts;
 mod jobs;
 mod launching;

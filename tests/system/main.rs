@@ -40,6 +40,7 @@ mod schedules;
 mod selection;
 mod snapshots;
 mod spools;
+mod stack_dumps;
 mod stacks;
 mod standing;
 mod symbolization;

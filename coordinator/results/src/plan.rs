@@ -15,6 +15,7 @@ pub struct Plan {
     pub sampling: SamplingOptions,
     pub collection: Collection,
     pub timing: Timing,
+    pub kill: bool,
 }
 
 /// Both fields are `None` for a launched command.

@@ -2,16 +2,13 @@
 
 use std::sync::Arc;
 use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use fleetprof_shared::ticket::{Role, Ticket};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use support::fleet::{TICKET, serve, start_agent};
 use support::measure::{Targets, assert_valid, measure_times, sized};
 use support::process::Running;
 use support::sandbox::Sandbox;
 use support::wait_until;
-use tokio::task::JoinSet;
 
 use crate::RUNS;
 use crate::stand_in::{self, Tape};
@@ -72,21 +69,10 @@ fn with_stand_ins(title: &str, nodes: usize, hertz: u32) -> [f64; 7] {
         BRANCHES
     ));
     let tape = Arc::new(Tape::read(&source, "out", length));
-    let files = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
     measure_times(RUNS, title, NAMES, || {
         let sandbox = work::sandbox();
         let server = serve(&sandbox, "127.0.0.1:0");
-        let ticket = Ticket::read(&sandbox.path("state/agent.ticket"), Role::Agent).unwrap();
-        let mut runtime = tokio::runtime::Builder::new_multi_thread();
-        let runtime = runtime.worker_threads(1).enable_all().build().unwrap();
-        let join = |node| {
-            let (ticket, tape) = (ticket.clone(), tape.clone());
-            async move { stand_in::join(&ticket, format!("n{node}"), tape).await }
-        };
-        let start = Instant::now();
-        runtime.block_on(async { JoinSet::from_iter((0..nodes).map(join)).join_all().await });
-        println!("  (all joined in {:.1?})", start.elapsed());
+        let _agents = stand_in::join_all(&sandbox, vec![tape.clone(); nodes]);
         let (figures, rate) = record(&sandbox, &server, nodes, "--process branches");
         assert_valid((rate / tape.samples_a_second - 1.0).abs() <= 0.05, rate);
         figures

@@ -12,6 +12,7 @@ mod simulated;
 #[path = "../../simulation/fleet/mod.rs"]
 mod simulation;
 mod slowdown;
+mod stacks;
 mod stand_in;
 mod usage;
 mod work;
@@ -25,7 +26,7 @@ const RUNS: usize = 3;
 
 type Part = (&'static str, fn() -> Targets);
 
-const PARTS: [Part; 12] = [
+const PARTS: [Part; 13] = [
     ("slowdown", slowdown::run),
     ("defaults", defaults::run),
     ("agent", agent::recording),
@@ -33,6 +34,7 @@ const PARTS: [Part; 12] = [
     ("rings", agent::replaying),
     ("report", report::run),
     ("latency", latency::run),
+    ("stacks", stacks::run),
     ("intake", fleets::intake),
     ("processes", fleets::processes),
     ("thousand", fleets::thousand),

@@ -3,20 +3,23 @@
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use fleetprof::store::raw_log::{LogReader, LogRecord, NodeRecord};
-use fleetprof_core::batch::{Batch, BatchKey};
+use fleetprof_core::batch::{Batch, BatchKey, Rank, Sample};
 use fleetprof_core::clock::node_now;
 use fleetprof_core::limits::MAX_MESSAGE_BYTES;
 use fleetprof_core::node_timeline::NodeTimeline;
 use fleetprof_core::time::NodeTime;
 use fleetprof_shared::net::{DialError, KeyPair, answer, answer_pull, dial, receive, send};
 use fleetprof_shared::protocol::messages::*;
-use fleetprof_shared::ticket::Ticket;
+use fleetprof_shared::ticket::{Role, Ticket};
 use quinn::{Connection, RecvStream, SendStream};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use support::sandbox::Sandbox;
+use tokio::runtime::{Builder, Runtime};
+use tokio::task::JoinSet;
 
 /// What one node sent in a real recording.
 pub struct Tape {
@@ -54,8 +57,50 @@ impl Tape {
                 .map(|(key, batch, bytes)| (key, batch.stats.until, bytes))
                 .collect(),
             samples_a_second: samples as f64 / recorded.as_secs_f64(),
-            binaries: sandbox.path(result).join("binaries"),
+            binaries: sandbox.path(".cache/fleetprof/binaries"),
         }
+    }
+
+    /// A stack dump of `ranks` ranks, as one of `nodes` would send it. Only on the first node does
+    /// rank 1 differ from rank 0.
+    pub fn as_node_of_job(&self, node: usize, nodes: usize, ranks: usize) -> Self {
+        let [(key, until, bytes)] = &self.batches[..] else { panic!("a dump has one batch") };
+        let (mut batch, first) = (Batch::decode(bytes).unwrap(), (node * ranks) as u32);
+        let main_thread = |rank| {
+            batch
+                .threads
+                .iter()
+                .position(|one| one.rank == Some(rank) && one.pid.0 == one.tid.0)
+                .unwrap()
+        };
+        let [usual, blocked] = [0, 1].map(main_thread);
+        if node > 0 {
+            let like_usual = batch.samples.iter().filter(|sample| sample.thread == usual as u32);
+            let like_usual = Vec::from_iter(
+                like_usual.map(|sample| Sample { thread: blocked as u32, ..*sample }),
+            );
+            batch.samples.retain(|sample| sample.thread != blocked as u32);
+            batch.samples.extend(like_usual);
+            let state = batch
+                .thread_states
+                .iter_mut()
+                .find(|state| state.tid == batch.threads[blocked].tid)
+                .unwrap();
+            (state.state, state.call) = ('R', None);
+        }
+        batch
+            .threads
+            .iter_mut()
+            .filter_map(|thread| thread.rank.as_mut())
+            .for_each(|rank| *rank += first);
+        let started = batch.target.rank_starts.iter_mut().map(|start| &mut start.rank);
+        for rank in
+            started.chain(batch.arrivals.iter_mut().filter_map(|arrival| arrival.rank.as_mut()))
+        {
+            *rank = Rank { number: rank.number + first, size: Some((nodes * ranks) as u32) };
+        }
+        let batches = vec![(*key, *until, batch.encode().unwrap())];
+        Self { armed: self.armed.clone(), batches, binaries: self.binaries.clone(), ..*self }
     }
 }
 
@@ -66,10 +111,29 @@ struct StandIn {
     lag: OnceLock<Duration>,
     timeline: Mutex<Option<NodeTimeline>>,
     ended_at: OnceLock<NodeTime>,
+    dump_start: OnceLock<NodeTime>,
+}
+
+/// Starts a stand-in for each tape, named n0, n1... They last as long as the returned runtime.
+pub fn join_all(sandbox: &Sandbox, tapes: Vec<Arc<Tape>>) -> Runtime {
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
+    let ticket = Ticket::read(&sandbox.path("state/agent.ticket"), Role::Agent).unwrap();
+    let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    let join = |(node, tape)| {
+        let ticket = ticket.clone();
+        async move { join(&ticket, format!("n{node}"), tape).await }
+    };
+    let start = Instant::now();
+    runtime.block_on(async {
+        JoinSet::from_iter(tapes.into_iter().enumerate().map(join)).join_all().await
+    });
+    println!("  (all joined in {:.1?})", start.elapsed());
+    runtime
 }
 
 /// Starts a stand-in that serves one recording, and returns once it has joined.
-pub async fn join(ticket: &Ticket, name: String, tape: Arc<Tape>) {
+async fn join(ticket: &Ticket, name: String, tape: Arc<Tape>) {
     let facts = NodeFacts { boot_id: tape.armed.boot_id.clone(), ..NodeFacts::default() };
     let (name, (labels, recordings, allows_launch)) = (name.parse().unwrap(), Default::default());
     let hello = AgentHello { name, labels, allows_launch, facts, recordings };
@@ -80,8 +144,9 @@ pub async fn join(ticket: &Ticket, name: String, tape: Arc<Tape>) {
             outcome => break outcome.unwrap(),
         }
     };
-    let (connection, (lag, timeline, ended_at)) = (client.connection.clone(), Default::default());
-    let this = Arc::new(StandIn { tape, connection, lag, timeline, ended_at });
+    let (connection, (lag, timeline, ended_at, dump_start)) =
+        (client.connection.clone(), Default::default());
+    let this = Arc::new(StandIn { tape, connection, lag, timeline, ended_at, dump_start });
     tokio::spawn(async move {
         while let Ok(stream) = client.connection.accept_bi().await {
             tokio::spawn(this.clone().respond(stream));
@@ -112,6 +177,11 @@ impl StandIn {
             AgentRequest::SetTimeline { recording, timeline } => {
                 answer(&mut out, Ok(self.now())).await?;
                 let has_end = timeline.timeline.end().is_some();
+                // A dump's only batch is from the start on, however long the arming took.
+                if self.tape.armed.frequency_hz == 0 {
+                    self.dump_start
+                        .get_or_init(|| timeline.sync_point.to_node(timeline.timeline.start()));
+                }
                 *self.timeline.lock().unwrap() = Some(timeline);
                 drop((out, incoming));
                 if has_end {
@@ -144,9 +214,25 @@ impl StandIn {
         self.ended_at.get_or_init(|| self.now());
     }
 
+    fn retimed(&self, bytes: &[u8]) -> Vec<u8> {
+        let Some(start) = self.dump_start.get() else { return bytes.to_vec() };
+        let mut batch = Batch::decode(bytes).unwrap();
+        let shift = start.0 - batch.thread_states[0].span.start.0;
+        let spans = batch.thread_states.iter_mut().map(|state| &mut state.span);
+        let spans = spans
+            .chain(batch.metrics.iter_mut().map(|reading| &mut reading.span))
+            .chain(&mut batch.stats.covered);
+        let times = spans.flat_map(|span| [&mut span.start, &mut span.end]);
+        let times = times.chain(batch.samples.iter_mut().map(|sample| &mut sample.time));
+        times.chain([&mut batch.stats.until]).for_each(|time| time.0 += shift);
+        batch.encode().unwrap()
+    }
+
     fn pull(&self, pull: PullRequest) -> PullResponse {
         let (batches, end) = (&self.tape.batches, self.ended_at.get());
-        let sealed = batches.partition_point(|(_, until, _)| *until < *end.unwrap_or(&self.now()));
+        let is_sealed =
+            |until| self.dump_start.get().is_none() && until < *end.unwrap_or(&self.now());
+        let sealed = batches.partition_point(|(_, until, _)| is_sealed(*until));
         // The batch that was open at the end is sent whole, and the coordinator clips it.
         let due = batches.iter().take(sealed + usize::from(end.is_some()));
         let unstored = due.filter(|(key, ..)| Some(*key) > pull.acknowledged);
@@ -157,7 +243,7 @@ impl StandIn {
                 all_sealed: end.is_some(),
                 ..NodeProgress::default()
             },
-            batches: unstored.map(|(key, _, bytes)| (*key, bytes.clone())).collect(),
+            batches: unstored.map(|(key, _, bytes)| (*key, self.retimed(bytes))).collect(),
             ..PullResponse::default()
         }
     }

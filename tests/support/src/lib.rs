@@ -15,6 +15,7 @@ pub mod flight_recorder;
 pub mod functions;
 pub mod generated_code;
 pub mod go;
+pub mod hangs;
 pub mod help;
 pub mod hostile;
 pub mod itt;

@@ -77,15 +77,16 @@ fn path(group: &StackGroup, is_lead: bool, is_whole: bool) -> impl Iterator<Item
     if let (Some(tid), [member]) = (group.tid, &group.members[..])
         && (group.suspect || !is_lead)
     {
-        state += &format!(": thread {tid} on {}", member.node);
+        state += &format!(", thread {tid} on {}", member.node);
     }
     let state = state.strip_prefix("is ").or(state.strip_prefix("are ")).unwrap_or(&state);
     frames.chain([format!("[{}{state}]", if is_lead { "" } else { "another thread: " })])
 }
 
 impl StackReport {
-    /// `is_whole` shows every group and frame, however long that gets.
-    pub fn to_text(&self, is_whole: bool, width: usize) -> String {
+    /// `is_whole` shows every group and frame, however long that gets. Only a `width` cuts lines.
+    pub fn to_text(&self, is_whole: bool, width: Option<usize>) -> String {
+        let width = width.unwrap_or(usize::MAX);
         // The suspects' other threads matter more than the smaller groups that only wait.
         let suspects = BTreeSet::from_iter(&self.suspects);
         let is_of_suspect =

@@ -9,7 +9,7 @@ use fleetprof_analysis::model::Profile;
 use fleetprof_analysis::table;
 
 use crate::cli::common::{
-    CompareOptions, FilterArgs, Format, WidthArg, as_usage_error, emit, open_result, text_width,
+    CompareOptions, FilterArgs, Format, WidthArg, as_usage_error, emit, open_result,
 };
 
 const DEFAULT_TABLE_FINDINGS: usize = 20;
@@ -17,6 +17,9 @@ const DEFAULT_TABLE_FINDINGS: usize = 20;
 /// The exit statuses of `--check`. Usage errors have 2.
 const EXIT_DIFFERENT: u8 = 1;
 const EXIT_NOT_COMPARED: u8 = 3;
+
+/// Findings are sentences, which are hard to read on longer lines.
+const MAX_WIDTH: usize = 100;
 
 #[derive(Args)]
 pub struct CompareArgs {
@@ -50,7 +53,7 @@ pub fn run(args: &CompareArgs) -> Result<u8> {
     }
     emit(&match args.format {
         Format::Table => {
-            let width = text_width(args.width.for_stdout());
+            let width = args.width.for_stdout().map_or(80, |width| width.min(MAX_WIDTH));
             comparison.to_text(args.top.unwrap_or(DEFAULT_TABLE_FINDINGS), width)
         }
         Format::Json => table::json(&comparison)?,

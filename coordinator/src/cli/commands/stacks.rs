@@ -19,7 +19,7 @@ use crate::api::{
 use crate::cli::common::{
     AttachArgs, DUMP_DURATION, PlacementArgs, RecordingSource, SelectionArgs, WidthArg, bail_usage,
     check_conflicts, connect_standing, control_request, emit, locate, read_stack_report, say,
-    start_embedded, text_width, units, wait_until_over,
+    start_embedded, units, wait_until_over,
 };
 use crate::store::claimed_folder::ClaimedFolder;
 use crate::store::local_recordings::LocalRecording;
@@ -85,7 +85,7 @@ pub async fn run(args: StacksArgs) -> Result<u8> {
     folder.set_kept(true);
     let report = read_stack_report(&result, args.full)?;
     emit(&match args.format {
-        Format::Table => report.to_text(args.full, text_width(args.width.for_stdout())),
+        Format::Table => report.to_text(args.full, args.width.for_stdout()),
         Format::Json => table::json(&report)?,
     })?;
     args.result_dir.iter().for_each(|folder| say(format!("Result: {}", folder.display())));

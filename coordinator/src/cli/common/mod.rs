@@ -26,8 +26,7 @@ pub use filter_args::{FilterArgs, InterpreterFramesArg, sampled_event};
 pub use layout_args::LayoutArgs;
 pub use locate::{RESTART_TIMEOUT, RecordingSource, locate};
 pub use output::{
-    Format, ListingRow, WidthArg, clock_bound, emit, local_time, note, render, say, stream,
-    text_width, warn,
+    Format, ListingRow, WidthArg, clock_bound, emit, local_time, note, render, say, stream, warn,
 };
 pub use output_file::{OutputFile, exists_error, refuse_existing};
 pub use progress::{

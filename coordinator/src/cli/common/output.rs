@@ -99,11 +99,6 @@ impl WidthArg {
     }
 }
 
-/// The width for sentences, which are hard to read on long lines.
-pub fn text_width(columns: Option<usize>) -> usize {
-    columns.map_or(80, |columns| columns.min(100))
-}
-
 /// One row of a listing. JSON has all its fields, CSV has some, and a table has `cells`.
 pub trait ListingRow: Serialize {
     /// The names of the CSV columns, separated by commas.

@@ -18,7 +18,7 @@ use fleetprof_results::layout::logs_folder;
 use fleetprof_results::manifest::Manifest;
 use fleetprof_shared::os::signals::StopSignals;
 
-use super::{ProgressDisplay, SearchArgs, say, terminal, text_width, usage, warn};
+use super::{ProgressDisplay, SearchArgs, say, terminal, usage, warn};
 use crate::finalize::{FinalizeOptions, FinalizeOutcome, finalize};
 use crate::store::binary_cache::BinaryCache;
 use crate::store::claimed_folder::{ClaimedFolder, newest_result};
@@ -99,7 +99,7 @@ pub fn print_summary(path: &Path, quiet: bool, already_warned: &[String]) -> Res
     let width = terminal::width(std::io::stderr());
     say(format!("\n{}\n{location}", report.to_text(None, SUMMARY_FUNCTIONS, width)));
     if let Ok(Some(hang)) = StackReport::if_relevant(&profile) {
-        say(format!("\n{}", hang.to_text(false, text_width(width)).trim_end()));
+        say(format!("\n{}", hang.to_text(false, width).trim_end()));
     } else if profile.members(profile.default_member_kind()?)?.len() > 1 {
         // The recording succeeded, so a failed comparison must not change the exit status.
         let verdict = match Comparison::new(&profile, &ComparisonOptions::default()) {

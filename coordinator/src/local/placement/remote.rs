@@ -37,6 +37,8 @@ type Failures = HashMap<NodeName, String>;
 #[derive(Default)]
 struct StderrLog {
     agent_errors: HashMap<String, String>,
+    /// The nodes on which `srun` could not start a task, each with the cause.
+    launch_errors: HashMap<String, String>,
     other_lines: VecDeque<String>,
 }
 
@@ -87,6 +89,10 @@ impl RemoteProcess {
         lock(&self.stderr_log).agent_errors.get(name.as_str()).cloned()
     }
 
+    pub fn launch_error(&self, name: &NodeName) -> Option<String> {
+        lock(&self.stderr_log).launch_errors.get(name.as_str()).cloned()
+    }
+
     fn has_exited(&mut self) -> bool {
         !matches!(self.child.try_wait(), Ok(None))
     }
@@ -113,7 +119,10 @@ async fn read_stderr(stderr: ChildStderr, stderr_log: Arc<Mutex<StderrLog>>) {
     while let Ok(Some(line)) = lines.next_segment().await {
         let line = String::from_utf8_lossy(&line);
         let line = printable(line.trim().trim_end_matches('.')).into_owned();
-        let StderrLog { agent_errors, other_lines } = &mut *lock(&stderr_log);
+        let StderrLog { agent_errors, launch_errors, other_lines } = &mut *lock(&stderr_log);
+        let failed_launch =
+            line.split_once(" failed on node ").and_then(|(_, rest)| rest.split_once(": "));
+        launch_errors.extend(failed_launch.map(|(name, cause)| (name.into(), cause.into())));
         match line.strip_prefix(AGENT_ERROR_PREFIX).and_then(|rest| rest.split_once(": ")) {
             Some((name, cause)) => drop(agent_errors.insert(name.into(), cause.into())),
             None if line.is_empty() => {}

@@ -1,6 +1,7 @@
 //! `--slurm-job`: starts agents with `srun --overlap`, or finds a standing fleet's on those nodes.
 
-use std::path::PathBuf;
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use anyhow::{Context, Result};
@@ -9,13 +10,14 @@ use fleetprof_shared::protocol::placement::{
     REMOTE_AGENT_FLAG, RemoteAgentConfig, srun_for_agents,
 };
 use fleetprof_shared::ticket::Ticket;
+use itertools::Itertools;
 use tokio::process::Command;
 
 use super::remote::{RemoteAgents, RemoteProcess, absent_nodes};
 use crate::api::{NodeInfo, RecordingRequest};
 use crate::fleet::Fleet;
 use crate::fleet::hostlist::NameIndex;
-use crate::fleet::slurm_allocation::SlurmAllocation;
+use crate::fleet::slurm_allocation::{JobComponent, SlurmAllocation};
 
 pub struct SrunPlacement {
     pub allocation: SlurmAllocation,
@@ -27,21 +29,40 @@ impl SrunPlacement {
     pub async fn start_agents(self, ticket: Ticket, fleet: &Fleet) -> Result<RemoteAgents> {
         let program = self.agent_binary.map_or_else(std::env::current_exe, std::path::absolute)?;
         let mut agents = RemoteAgents { hosts: self.allocation.nodes(), ..RemoteAgents::default() };
-        let SlurmAllocation { leader, components, .. } = self.allocation;
-        // A site may forbid a step that spans components, so each component gets its own step.
-        for component in components {
-            let names = Vec::from_iter(component.nodes.iter().map(NodeName::as_str));
-            let mut srun = Command::from(srun_for_agents(leader, component.offset, &names));
-            srun.arg("--chdir=/").arg(&program).arg(REMOTE_AGENT_FLAG).stdout(Stdio::null());
-            let process = RemoteProcess::start(&mut srun, component.nodes);
-            agents.running.push(process.context("cannot run srun")?);
-        }
+        let SlurmAllocation { leader, mut components, .. } = self.allocation;
         let config = RemoteAgentConfig { ticket, name: None };
-        for process in &mut agents.running {
-            agents.failures.extend(process.send_ticket(&config, fleet).await);
+        // Slurm cancels a whole step if one node does not answer, so it is started again without.
+        while !components.is_empty() {
+            // A site may forbid a step that spans components, so each component gets its own step.
+            let steps: Vec<_> =
+                components.iter().map(|part| start_step(leader, part, &program)).try_collect()?;
+            for (mut step, component) in steps.into_iter().zip(&mut components) {
+                let failures = step.send_ticket(&config, fleet).await;
+                let silent = |name: &NodeName| {
+                    Some((
+                        name.clone(),
+                        format!("Slurm cannot reach it ({})", step.launch_error(name)?),
+                    ))
+                };
+                let silent = HashMap::<_, _>::from_iter(failures.keys().filter_map(silent));
+                let is_cancelled = !silent.is_empty() && failures.len() == component.nodes.len();
+                component.nodes.retain(|name| is_cancelled && !silent.contains_key(name));
+                agents
+                    .failures
+                    .extend(failures.into_iter().filter(|_| !is_cancelled).chain(silent));
+                agents.running.push(step);
+            }
+            components.retain(|component| !component.nodes.is_empty());
         }
         Ok(agents)
     }
+}
+
+fn start_step(leader: u32, component: &JobComponent, program: &Path) -> Result<RemoteProcess> {
+    let names = Vec::from_iter(component.nodes.iter().map(NodeName::as_str));
+    let mut srun = Command::from(srun_for_agents(leader, component.offset, &names));
+    srun.arg("--chdir=/").arg(program).arg(REMOTE_AGENT_FLAG).stdout(Stdio::null());
+    RemoteProcess::start(&mut srun, component.nodes.clone()).context("cannot run srun")
 }
 
 impl SlurmAllocation {

@@ -12,7 +12,7 @@ use super::network::by_namespace;
 use crate::collect::metrics::readings::Readings;
 use crate::collect::metrics::source::{Machine, Source};
 use crate::host::memory::{TaskFile, open_task_file};
-use crate::host::proc::shared_memory;
+use crate::host::proc::{live_stat, shared_memory};
 
 /// The headers of a segment's queues come first, and every message changes one.
 const PAGES_PER_SEGMENT: usize = 32;
@@ -41,7 +41,9 @@ impl Source for Traffic {
         let has_ranks = machine.busiest.iter().any(|process| process.rank.is_some());
         let processes =
             machine.busiest.iter().filter(|process| process.rank.is_some() == has_ranks);
-        let pids = Vec::from_iter(processes.map(|process| process.pid));
+        let pids = Vec::from_iter(
+            processes.map(|process| process.pid).filter(|pid| live_stat(*pid).is_some()),
+        );
         let is_changed = |(page, before): (Page, u64)| {
             let hash = hash_of(&open_task_file(page.0, Tid(page.0.0), TaskFile::Memory)?, page.1)?;
             (hash != before).then_some((page, hash))

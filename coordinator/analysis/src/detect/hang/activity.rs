@@ -77,6 +77,11 @@ impl<'t> ThreadActivity<'t> {
         self.site.as_ref().is_some_and(|site| site.has_own_frame)
     }
 
+    /// The other end may be a child's, so this may be a wait for that child.
+    pub fn is_on_pipe(&self) -> bool {
+        self.thread.file().is_some_and(|file| file.starts_with("pipe:"))
+    }
+
     pub fn timeout_ns(&self) -> Option<i64> {
         self.thread.row.as_ref()?.timeout_ns
     }

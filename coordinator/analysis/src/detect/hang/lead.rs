@@ -20,8 +20,10 @@ pub struct Lead<'m, 't> {
     pub activity: Activity,
     /// The threads of a deadlock, each waiting for the next.
     pub cycle: Vec<&'m ThreadActivity<'t>>,
-    /// The member's main thread, if that is not `thread`.
+    /// The member's main thread, if that is another one and is in the program's code.
     pub main: Option<&'m ThreadActivity<'t>>,
+    /// Its other threads that wait for a lock, whose holder is not known.
+    pub also_locked: Vec<&'m ThreadActivity<'t>>,
     pub certainty: Certainty,
 }
 
@@ -39,6 +41,7 @@ impl<'m, 't> MemberThreads<'m, 't> {
                 activity: Activity::Deadlocked,
                 cycle,
                 main: None,
+                also_locked: Vec::new(),
                 certainty: Certainty::Sure,
             });
         }
@@ -46,8 +49,20 @@ impl<'m, 't> MemberThreads<'m, 't> {
         let (main, thread) =
             roots.map(|main| (main, self.lead_under(main))).min_by_key(|pair| rank(pair.1))?;
         let certainty = self.certainty(main, thread);
-        let main = Some(main).filter(|main| main.thread.tid != thread.thread.tid);
-        Some(Lead { thread, activity: thread.activity, cycle, main, certainty })
+        // Where a shell waits for the program, or a launcher for its thread, says nothing.
+        let has_line = main
+            .site
+            .as_ref()
+            .and_then(|site| site.caller)
+            .is_some_and(|caller| caller.line.is_some());
+        let main = Some(main).filter(|main| main.thread.tid != thread.thread.tid && has_line);
+        let is_also_locked = |one: &Thread| {
+            [one.activity, thread.activity] == [Activity::Locked; 2]
+                && one.has_own_frame()
+                && one.thread.tid != thread.thread.tid
+        };
+        let also_locked = self.0.iter().filter(is_also_locked).collect();
+        Some(Lead { thread, activity: thread.activity, cycle, main, also_locked, certainty })
     }
 
     fn main_threads(&self) -> impl Iterator<Item = Thread<'m, 't>> + use<'m, 't> {
@@ -104,19 +119,23 @@ impl<'m, 't> MemberThreads<'m, 't> {
         if matches!(own.activity, Waiting | Working | Stopped) {
             return own;
         }
-        let is_on_pipe = own.thread.file().is_some_and(|file| file.starts_with("pipe:"));
-        let delegates =
-            is_on_pipe || matches!(own.activity, Locked | Idle | Unknown) || !own.has_own_frame();
+
+        let delegates = own.is_on_pipe()
+            || matches!(own.activity, Locked | Idle | Unknown)
+            || !own.has_own_frame();
         let counts = |other: &Thread<'m, 't>| match other.activity {
             Waiting => true,
             Working if other.is_busy => {
                 delegates || own.activity == Sleeping || other.has_own_frame()
             }
             Stopped | Uninterruptible => delegates,
+            // A heartbeat is an endless loop too.
+            Looping => delegates && (other.is_busy || other.thread.is_main()),
             _ => delegates && other.has_own_frame(),
         };
         let others = self.family(main).into_iter().filter(counts);
-        let only_if_better = |one: &Thread<'m, 't>| (one.activity, !one.has_own_frame());
+        let only_if_better =
+            |one: &Thread<'m, 't>| (one.activity, one.is_on_pipe(), !one.has_own_frame());
         let best = others.min_by_key(|other| rank(other));
         // A wrapper that waits for its child says less than anything in that child.
         let is_wrapper = own.thread.call() == Some("wait");
@@ -125,8 +144,11 @@ impl<'m, 't> MemberThreads<'m, 't> {
 
     fn certainty(&self, main: Thread<'m, 't>, lead: Thread<'m, 't>) -> Certainty {
         use Activity::*;
+        let awaits_child = main.is_on_pipe() || main.thread.call() == Some("wait");
+        let may_matter =
+            |one: &ThreadActivity| one.has_own_frame() || (awaits_child && one.thread.is_main());
         let mut others =
-            self.0.iter().filter(|one| one.thread.tid != lead.thread.tid && one.has_own_frame());
+            self.0.iter().filter(|one| one.thread.tid != lead.thread.tid && may_matter(one));
         if lead.activity == Waiting {
             return if others.any(|one| one.activity == Working && one.is_busy) {
                 Certainty::Unsure
@@ -154,7 +176,9 @@ impl<'m, 't> MemberThreads<'m, 't> {
             Blocked if lead.is_held() && is_on_path && (is_main || !may_be_woken) => {
                 Certainty::Sure
             }
-            Blocked | Sleeping if lead.is_held() && is_main => Certainty::IfAwaited,
+            Blocked | Sleeping if lead.is_held() && is_main && !lead.is_on_pipe() => {
+                Certainty::IfAwaited
+            }
             _ if may_be_woken => Certainty::Unsure,
             _ if self.0.iter().filter(|one| one.thread.pid == lead.thread.pid).all(is_on_futex)
                 && lead.activity == Locked =>
@@ -173,5 +197,10 @@ fn rank(one: &ThreadActivity) -> impl Ord + use<> {
     let is_interpreted =
         one.site.as_ref().and_then(|site| site.caller).is_some_and(|frame| frame.runtime.is_some());
     let is_wrapper = one.thread.call() == Some("wait");
-    (one.activity, is_wrapper, Reverse((one.has_own_frame(), is_interpreted, one.is_busy)))
+    (
+        one.activity,
+        is_wrapper,
+        one.is_on_pipe(),
+        Reverse((one.has_own_frame(), is_interpreted, one.is_busy)),
+    )
 }

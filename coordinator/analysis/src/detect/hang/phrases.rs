@@ -25,6 +25,8 @@ pub struct Phrase {
     pub has_other_files: bool,
 }
 
+const MAX_NAMED_THREADS: usize = 2;
+
 const IS: [&str; 2] = ["is", "are"];
 const HAS: [&str; 2] = ["has", "have"];
 const WAITS: [&str; 2] = ["waits", "wait"];
@@ -194,12 +196,12 @@ pub fn lead_phrase(lead: &Lead) -> Phrase {
         return Phrase { origin: format!(", where {steps}"), ..Phrase::new(IS, "deadlocked") };
     }
     let mut phrase = thread_phrase(lead.thread);
-    // Where a shell waits for the program, or a launcher for its thread, says nothing.
-    let is_wrapper = |main: &&ThreadActivity| {
-        main.site.as_ref().and_then(|site| site.caller).is_none_or(|caller| caller.line.is_none())
-    };
+    for other in lead.also_locked.iter().take(MAX_NAMED_THREADS) {
+        phrase.aside +=
+            &format!(", and its {} {}", thread_name(other), thread_phrase(other).whole(true));
+    }
     if let Some(main) =
-        lead.main.filter(|main| !is_wrapper(main) && lead.activity > Activity::Working)
+        lead.main.filter(|_| lead.activity > Activity::Working && lead.also_locked.is_empty())
     {
         let WatchedThread { pid, process, .. } = lead.thread.thread;
         let who = match (*pid == main.thread.pid, process) {

@@ -12,7 +12,7 @@ use serde::Serialize;
 use super::absent::Absent;
 use super::activity::{Activity, ThreadActivity};
 use super::groups::{Grouping, StackGroup};
-use super::lead::MemberThreads;
+use super::lead::{Lead, MemberThreads};
 use super::sites::Sites;
 use super::threads::read_threads;
 use super::traffic::HangMetrics;
@@ -111,7 +111,7 @@ impl StackReport {
             leads.add_lead(&member.id, &lead);
             let is_shown = |one: &&ThreadActivity| {
                 one.thread.tid != lead.thread.thread.tid
-                    && (shows_all_threads || is_telling(one, &lead.cycle))
+                    && (shows_all_threads || is_telling(one, &lead))
             };
             shown += 1 + own
                 .iter()
@@ -163,13 +163,21 @@ impl StackReport {
 }
 
 /// Whether a thread is worth showing beside its member's lead.
-fn is_telling(one: &ThreadActivity, cycle: &[&ThreadActivity]) -> bool {
+fn is_telling(one: &ThreadActivity, lead: &Lead) -> bool {
     use Activity::*;
     match one.activity {
-        _ if cycle.iter().any(|other| other.thread.tid == one.thread.tid) => true,
+        _ if lead
+            .cycle
+            .iter()
+            .chain(&lead.main)
+            .any(|other| other.thread.tid == one.thread.tid) =>
+        {
+            true
+        }
         Waiting | Uninterruptible => true,
-        Working => one.is_busy,
-        Looping | Blocked | Locked => one.has_own_frame(),
+        Working => one.is_busy && one.site.as_ref().is_some_and(|site| site.caller.is_some()),
+        Looping => one.is_busy,
+        Blocked | Locked => one.has_own_frame(),
         _ => false,
     }
 }

@@ -14,7 +14,8 @@ use crate::model::samples::{Owner, Stacks, owner};
 /// A forked worker has its parent's Python frames outside this function, and they are not its own.
 const WORKER_START: (&str, &str) = ("multiprocessing/process.py", "_bootstrap");
 
-const DATA_LOADER: &str = "torch/utils/data/dataloader.py";
+const TORCH_DECORATORS: &str = "torch/distributed/c10d_logger.py";
+const DATA_LOADER: &str = "torch/utils/data/";
 
 /// Python's events, queues and joins all wait on a lock, from this file.
 const PYTHON_CONDITIONS: &str = "threading.py";
@@ -36,11 +37,15 @@ fn role(frame: &FrameRow) -> Role {
         && frame.file.as_ref().is_some_and(|file| {
             !file.starts_with("/usr/include/") && !file.starts_with("/usr/lib/")
         });
+    // CPython's own extension modules may have debug info, as conda's do.
+    let is_builtin = frame.module.contains(".cpython-")
+        && frame.file.as_ref().is_some_and(|file| file.contains("Modules/"));
     let is_startup = &*frame.function == "_start" || frame.function.ends_with("@plt");
     match (runtime_of(frame).filter(|runtime| runtime.spans_members()), owner(frame)) {
         (Some(runtime), _) => Role::Runtime(runtime),
         (_, Owner::Program) if frame.runtime.is_some() => Role::Own,
-        _ if is_startup || is_python_interpreter(&frame.module) => Role::System,
+        _ if is_startup || is_builtin || is_python_interpreter(&frame.module) => Role::System,
+        _ if &*frame.module == TORCH_DECORATORS => Role::System,
         (_, Owner::Program) if frame.module.starts_with('[') => Role::System,
         (_, Owner::Program) if has_source || !frame.module.contains(".so") => Role::Own,
         (_, Owner::Program | Owner::Package) => Role::Library,
@@ -74,7 +79,7 @@ impl Site<'_> {
     }
 
     pub fn is_in_data_loader(&self) -> bool {
-        self.frames.iter().any(|frame| &*frame.module == DATA_LOADER)
+        self.frames.iter().any(|frame| frame.module.starts_with(DATA_LOADER))
     }
 
     pub fn has_user_frames(&self) -> bool {
@@ -131,7 +136,11 @@ impl<'a> Sites<'a> {
         let own = depths.iter().find(|depth| roles[**depth] == Role::Own);
         let inside = depths.first().and_then(|depth| depth.checked_sub(1));
         let callee = entry.map(|(depth, _)| depth).or(inside).map(|depth| frames[depth]);
-        let callee = callee.filter(|frame| !frame.is_in_kernel());
+        // What an interpreter calls for a lock is no call of the program's.
+        let is_internal = |frame: &FrameRow| {
+            is_interpreted && frame.runtime.is_none() && frame.function.starts_with("__")
+        };
+        let callee = callee.filter(|frame| !frame.is_in_kernel() && !is_internal(frame));
         let path = Vec::from_iter(depths.iter().map(|depth| frames[*depth]));
         let positions = path.iter().map(|frame| {
             (&*frame.function, &*frame.module, frame.line.unwrap_or(frame.file_offset))

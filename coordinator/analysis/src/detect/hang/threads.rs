@@ -116,8 +116,7 @@ pub fn read_threads(
         thread.row = holds.then_some(row);
     }
     threads.sort_by_key(|thread| (thread.node, thread.pid, !thread.is_main(), thread.tid));
-    let watched_ns =
-        if is_dump { median(watched) as i64 } else { time.end - time.start };
+    let watched_ns = if is_dump { median(watched) as i64 } else { time.end - time.start };
     Ok((threads, watched_ns))
 }
 

@@ -97,6 +97,8 @@ impl HangMetrics {
         let of_launcher =
             profile.result().manifest.exit_status.filter(|_| profile.plan.target.has_launcher());
         let end = match codes.chain(of_launcher.map(i64::from)).map(i64::abs).max() {
+            // A command that --kill has ended counts as having succeeded.
+            Some(0) if !profile.plan.kill => return None,
             _ if alive_until >= last_window.end_ns => alive_until - INTERRUPT_SLACK_NS,
             Some(0) => return None,
             Some(_) => median(last_readings.values().map(|ns| *ns as f64)) as i64,

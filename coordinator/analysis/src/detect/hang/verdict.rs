@@ -64,6 +64,15 @@ fn oddness(group: &StackGroup) -> u8 {
     }
 }
 
+/// Whether one group is at a later line than the other, where their stacks part. It has then most
+/// likely skipped the other's call.
+fn is_further_on(one: &StackGroup, other: &StackGroup) -> Option<bool> {
+    let mut pairs = one.path.iter().rev().zip(other.path.iter().rev());
+    let (own, others) =
+        pairs.find(|(own, others)| (&own.function, own.line) != (&others.function, others.line))?;
+    (own.function == others.function).then_some(own.line? > others.line?)
+}
+
 fn mark(groups: &mut [StackGroup], is_suspect: impl Fn(&StackGroup) -> bool) -> bool {
     groups.iter_mut().for_each(|group| group.suspect = is_suspect(group));
     groups.iter().any(|group| group.suspect)
@@ -106,10 +115,14 @@ fn decide(groups: &mut [StackGroup], evidence: &Evidence) -> (HangStatus, &'stat
     if mark(groups, |group| group.state == Unknown) {
         return (Inconclusive, "");
     }
-    // With a tie, nothing says which of two groups is wrong.
     let order = |group: &StackGroup| (group.members.len(), oddness(group));
-    let is_tied = groups.get(1).is_some_and(|next| order(next) == order(&groups[0]));
-    groups.iter_mut().skip(usize::from(!is_tied)).for_each(|group| group.suspect = true);
+    let usual = match groups {
+        [first, second, ..] if order(first) == order(second) => {
+            is_further_on(first, second).map(usize::from)
+        }
+        _ => Some(0),
+    };
+    groups.iter_mut().enumerate().for_each(|(index, group)| group.suspect = Some(index) != usual);
     let is_on_gpu = groups.iter().any(|group| group.runtime == Some(ParallelRuntime::Gpu));
     match () {
         () if evidence.has_ranks_elsewhere => (

@@ -16,7 +16,7 @@ use fleetprof_shared::os::threads::blocking;
 use tokio::time::{Duration, Instant, sleep};
 
 use crate::api::OperatorRequest;
-use crate::cli::common::{DUMP_DURATION, read_stack_report, say, terminal, text_width, warn};
+use crate::cli::common::{DUMP_DURATION, read_stack_report, say, terminal, warn};
 use crate::store::claimed_folder::ClaimedFolder;
 use crate::transport::client::Client;
 
@@ -104,7 +104,7 @@ impl StallWatch<'_> {
         if let Some(stalled) = stalled.filter(|_| report.status != HangStatus::Progressing) {
             folder.set_kept(true);
             self.saved += 1;
-            let text = report.to_text(false, text_width(terminal::width(std::io::stderr())));
+            let text = report.to_text(false, terminal::width(std::io::stderr()));
             let (time, saved) = (format_duration(nanos(stalled)), folder.path.display());
             say(format!("\nThe job has made no progress for {time}.\n\n{text}Stacks: {saved}\n"));
         }
