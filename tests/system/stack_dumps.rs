@@ -45,7 +45,7 @@ fn a_deadlock_names_each_thread_of_the_cycle_and_is_saved_as_an_ordinary_result(
     );
     assert_eq!(sandbox.run("stacks out").exits(0).stdout, text);
     assert!(sandbox.tables("out").seconds("off-cpu", "take_two") > 2.0);
-    assert!(sandbox.run("export out --format folded").exits(0).stdout.contains("take_two"));
+    assert!(sandbox.run("export out --to folded").exits(0).stdout.contains("take_two"));
     sandbox.run("view out -o page.html").exits(0);
     assert!(sandbox.run("report out").exits(0).stdout.contains("take_two"));
 }

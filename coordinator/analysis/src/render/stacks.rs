@@ -19,16 +19,19 @@ const MAX_LABEL_CHARS: usize = 24;
 const OUTER_FRAMES: usize = 2;
 const INNER_FRAMES: usize = 4;
 
+/// The groups whose members label a line, and its text.
+type Line<'a> = (Vec<&'a StackGroup>, String);
+
 #[derive(Default)]
 struct Node<'a> {
     text: String,
-    members: BTreeSet<&'a str>,
+    groups: Vec<&'a StackGroup>,
     children: Vec<Node<'a>>,
 }
 
 impl<'a> Node<'a> {
     fn insert(&mut self, mut path: impl Iterator<Item = String>, group: &'a StackGroup) {
-        self.members.extend(group.members.iter().map(|id| &*id.member));
+        self.groups.push(group);
         let Some(text) = path.next() else { return };
         let index =
             self.children.iter().position(|child| child.text == text).unwrap_or_else(|| {
@@ -38,8 +41,8 @@ impl<'a> Node<'a> {
         self.children[index].insert(path, group);
     }
 
-    /// Adds a line for this node and for each below it, as a label and a text.
-    fn write(&self, [first, rest]: [&str; 2], is_whole: bool, lines: &mut Vec<(String, String)>) {
+    /// Adds a line for this node and for each below it.
+    fn write(&self, [first, rest]: [&str; 2], is_whole: bool, lines: &mut Vec<Line<'a>>) {
         let mut run = vec![self];
         while let Some(child) = run.last().and_then(|node| node.children.iter().exactly_one().ok())
         {
@@ -50,9 +53,8 @@ impl<'a> Node<'a> {
             let skipped = OUTER_FRAMES..texts.len() - INNER_FRAMES - 1;
             texts.splice(skipped.clone(), [format!("… {} frames", skipped.len())]);
         }
-        let label = name_ranges(self.members.iter().copied(), MAX_LABEL_CHARS);
-        lines.push((label, format!("{first}{}", texts[0])));
-        lines.extend(texts[1..].iter().map(|text| (String::new(), format!("{rest}{text}"))));
+        lines.push((self.groups.clone(), format!("{first}{}", texts[0])));
+        lines.extend(texts[1..].iter().map(|text| (Vec::new(), format!("{rest}{text}"))));
         let children = &run[run.len() - 1].children;
         for (index, child) in children.iter().enumerate() {
             let marks =
@@ -71,16 +73,17 @@ fn path(group: &StackGroup, is_lead: bool, is_whole: bool) -> impl Iterator<Item
         if depth == 0 && has_callee { call_name(frame) } else { located(frame) }
     });
     let mut state = match group.state {
-        Activity::Waiting => "waiting".into(),
-        _ => group.phrase.brief(group.members.len() == 1),
+        Activity::Waiting if is_lead => "waiting".into(),
+        _ => group.phrase.brief(!is_lead || group.members.len() == 1),
     };
     if let (Some(tid), [member]) = (group.tid, &group.members[..])
         && (group.suspect || !is_lead)
     {
         state += &format!(", thread {tid} on {}", member.node);
     }
-    let state = state.strip_prefix("is ").or(state.strip_prefix("are ")).unwrap_or(&state);
-    frames.chain([format!("[{}{state}]", if is_lead { "" } else { "another thread: " })])
+    let bare = state.strip_prefix("is ").or(state.strip_prefix("are "));
+    let state = bare.filter(|_| is_lead).unwrap_or(&state);
+    frames.chain([format!("[{}{state}]", if is_lead { "" } else { "another thread " })])
 }
 
 impl StackReport {
@@ -122,7 +125,11 @@ impl StackReport {
             (1..=all.len()).take_while(|count| *count <= 2 || lines_of(*count).len() <= MAX_LINES);
         let count = if is_whole { all.len() } else { fitting.count() };
         let heading = (format!("{}s", self.by.noun()), "stack, from the outermost call".to_owned());
-        let lines = Vec::from_iter([heading].into_iter().chain(lines_of(count)));
+        let labelled = lines_of(count).into_iter().map(|(groups, text)| {
+            let names = groups.iter().flat_map(|group| &group.members).map(|id| &*id.member);
+            (name_ranges(names, MAX_LABEL_CHARS), text)
+        });
+        let lines = Vec::from_iter([heading].into_iter().chain(labelled));
         let label_width = lines.iter().map(|(label, _)| label.chars().count()).max().unwrap_or(0);
         let text_width =
             if is_whole { usize::MAX } else { width.saturating_sub(label_width + 2).max(20) };

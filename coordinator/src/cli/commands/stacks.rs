@@ -19,7 +19,7 @@ use crate::api::{
 use crate::cli::common::{
     AttachArgs, DUMP_DURATION, PlacementArgs, RecordingSource, SelectionArgs, WidthArg, bail_usage,
     check_conflicts, connect_standing, control_request, emit, locate, read_stack_report, say,
-    start_embedded, units, wait_until_over,
+    start_embedded, units,
 };
 use crate::store::claimed_folder::ClaimedFolder;
 use crate::store::local_recordings::LocalRecording;
@@ -230,7 +230,10 @@ async fn follow(
 ) -> Result<()> {
     let id = request.id.clone();
     client.call::<RecordingCreated>(OperatorRequest::CreateRecording(Box::new(request))).await?;
-    let overview = wait_until_over(client, &id, true).await?;
+    let mut overview = client.watch(&id, None).await?;
+    while !overview.state.is_over() {
+        overview = client.watch(&id, Some(overview.state)).await?;
+    }
     match (overview.failure, copy_to) {
         (Some(failure), _) => bail!(failure),
         (None, Some(folder)) => client.copy_result(&id, folder, &[]).await.map(drop),

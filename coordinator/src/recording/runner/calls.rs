@@ -7,10 +7,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Error, Result, ensure};
-use fleetprof_core::batch::BatchKey;
+use fleetprof_core::batch::{BatchKey, FileContent};
 use fleetprof_core::limits::{ProtocolViolation, sanitize_peer_text};
 use fleetprof_core::node_timeline::NodeTimeline;
 use fleetprof_core::problem::Problem;
+use fleetprof_core::sync::lock;
 use fleetprof_results::layout::{create_folder, logs_folder};
 use fleetprof_shared::os::files::is_out_of_space;
 use fleetprof_shared::os::threads::blocking;
@@ -18,7 +19,7 @@ use fleetprof_shared::protocol::messages::AgentRequest::{
     ArmRecording, PullBatches, ReleaseRecording, SetTimeline,
 };
 use fleetprof_shared::protocol::messages::{OUTPUT_STREAMS, PullRequest, PullResponse};
-use tokio::time::{Duration, timeout};
+use tokio::time::{Duration, Instant, timeout};
 
 use super::RecordingRunner;
 use crate::fleet::NodeLink;
@@ -30,6 +31,9 @@ const MAX_OUTPUT_GIB: u64 = 16;
 
 /// Bounds the wait for the start to be logged, so that a stalled disk does not make nodes late.
 const START_WRITE_TIMEOUT: Duration = Duration::from_millis(100);
+
+/// All of a fleet's nodes name the same binaries at once, and one look at the cache serves them.
+const FETCH_REUSE: Duration = Duration::from_secs(1);
 
 impl RecordingRunner {
     pub(super) async fn send_timeline(
@@ -160,6 +164,11 @@ impl RecordingRunner {
         }
         let batches = pulled.batches.iter();
         let mut files = Vec::from_iter(batches.flat_map(|(_, bytes)| files_in_batch(bytes)));
+        let is_fresh = |content: &FileContent| {
+            !is_for_snapshot
+                && lock(&self.fetched_at).get(content).is_some_and(|at| at.elapsed() < FETCH_REUSE)
+        };
+        files.retain(|(_, content)| !is_fresh(content));
         let (cache, id, result) = (self.cache.clone(), self.id.clone(), self.result.clone());
         let node = link.hello.name.clone();
         let files = blocking(move || {
@@ -170,10 +179,12 @@ impl RecordingRunner {
             pinned.unwrap_or_else(|error| tracing::debug!("cannot pin binaries: {error:#}"));
             Ok(files)
         });
-        for (path, content) in files.await? {
+        for (path, content) in files.await?.into_iter().filter(|(_, content)| !is_fresh(content)) {
             if let Err(error) = self.cache.fetch(link, &self.id, content).await {
                 ensure!(!link.is_closed(), "{error:#}");
                 tracing::warn!(node = %link.hello.name, "cannot fetch {path:?} for symbolization: {error:#}");
+            } else if !is_for_snapshot {
+                lock(&self.fetched_at).insert(content, Instant::now());
             }
         }
         Ok(())

@@ -4,12 +4,14 @@ mod calls;
 mod snapshot;
 mod wrap_up;
 
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use anyhow::Result;
+use fleetprof_core::batch::FileContent;
 use fleetprof_core::clock::FleetClock;
 use fleetprof_core::ids::{NodeName, RecordingId};
 use fleetprof_core::plan::{Attach, Target};
@@ -20,7 +22,7 @@ use fleetprof_results::manifest::{FORMAT, Manifest, RecordingState};
 use fleetprof_shared::protocol::messages::{AgentHello, NodeFacts};
 use tokio::sync::{Notify, OnceCell, SetOnce};
 use tokio::task::spawn_blocking;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{Action, NodeEvent, RecordingMachine};
 use crate::api::RecordingOverview;
@@ -43,6 +45,8 @@ pub struct RecordingRunner {
     result: PathBuf,
     clock: FleetClock,
     cache: Arc<BinaryCache>,
+    /// When each binary was last known to be in the cache, and pinned there.
+    fetched_at: Mutex<HashMap<FileContent, Instant>>,
     /// This lock is never held across I/O. It keeps the machine's actions in order.
     live: Mutex<Live>,
     log: LogWriter,
@@ -163,6 +167,7 @@ impl RecordingRunner {
             finalizer,
             manifest: manifest.into(),
             join_filter: join_selection.zip(first),
+            fetched_at: Default::default(),
             cancel_cleanup: Default::default(),
             is_unwanted: Default::default(),
             wants_tick: Default::default(),

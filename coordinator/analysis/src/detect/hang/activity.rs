@@ -151,6 +151,9 @@ impl<'t> ThreadActivity<'t> {
 
 /// The site with the most time, in the function with the most, and whether the thread stayed there.
 fn main_site<'t>(thread: &WatchedThread, sites: &Sites<'t>) -> Option<(Rc<Site<'t>>, bool)> {
+    if let [(stack, _)] = thread.stacks[..] {
+        return Some((sites.of(stack), true));
+    }
     let mut seen =
         Vec::from_iter(thread.stacks.iter().map(|(stack, ns)| (sites.of(*stack), *ns as f64)));
     // A stack that broke off before the program's frames does not show that the thread moved.

@@ -35,7 +35,7 @@ pub struct WatchedThread {
     pub queued_ns: i64,
     pub blocked_ns: i64,
     /// Set if it holds for all of the watched time.
-    pub row: Option<ThreadRow>,
+    pub row: Option<Box<ThreadRow>>,
 }
 
 impl WatchedThread {
@@ -113,9 +113,9 @@ pub fn read_threads(
         // In a recording, a row is of one long wait, which may since have ended.
         let holds =
             is_dump || (row.start_ns < time.start + LATE_SIGHTING_NS && is_one_wait(thread));
-        thread.row = holds.then_some(row);
+        thread.row = holds.then(|| Box::new(row));
     }
-    threads.sort_by_key(|thread| (thread.node, thread.pid, !thread.is_main(), thread.tid));
+    threads.sort_by_cached_key(|thread| (thread.node, thread.pid, !thread.is_main(), thread.tid));
     let watched_ns = if is_dump { median(watched) as i64 } else { time.end - time.start };
     Ok((threads, watched_ns))
 }

@@ -4,6 +4,7 @@ use std::mem::take;
 use std::time::Duration;
 
 use fleetprof_core::clock::ClockSyncPoint;
+use fleetprof_core::collection::Collector;
 use fleetprof_core::limits::sanitize_peer_text;
 use fleetprof_core::problem::Problem;
 use fleetprof_core::time::FleetTime;
@@ -19,6 +20,9 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Resending the timeline refreshes the node's sync point, and shows that it is not abandoned.
 const TIMELINE_INTERVAL: Duration = Duration::from_secs(10);
+
+/// A stack dump needs only a rough clock, so any round trip this fast ends a burst of probes.
+const DUMP_TRIP: Duration = Duration::from_millis(20);
 
 /// Caps a node's reported sample counts, so that their sum over any fleet cannot overflow.
 const MAX_SAMPLES: u64 = 1 << 44;
@@ -196,6 +200,9 @@ impl RecordingNode {
         let call = match self.step {
             _ if cx.now < self.due && !is_urgent => return None,
             Step::Arm => NodeCall::Arm(Box::new(self.assignment(index, cx))),
+            Step::Probe if cx.plan.collection.has(Collector::Stacks) => {
+                NodeCall::Probe(Some(DUMP_TRIP))
+            }
             Step::Probe => NodeCall::Probe(self.clock.best_trip()),
             Step::Pull if cx.discarding => NodeCall::PullAndDrop(self.last_stored),
             Step::Pull => NodeCall::Pull(self.last_stored),
