@@ -94,6 +94,7 @@ fn only_loops_that_cannot_end_are_proven_so_at_each_level_of_optimization() {
         ("counted-real", None),
         ("through-pointer", None),
         ("endless-output", None),
+        ("copy", Some("sweep")),
     ];
     support::needs::quiet_machine();
     for level in ["-O0", "-O2"] {
@@ -105,7 +106,7 @@ fn only_loops_that_cannot_end_are_proven_so_at_each_level_of_optimization() {
         let threads = threads_in(&sandbox, "out");
         for ((case, expected), target) in cases.iter().zip(&targets) {
             let row = threads.iter().find(|row| row.pid == i64::from(target.pid())).unwrap();
-            assert_eq!(row.closed_loop.as_deref(), *expected, "{case} at {level}");
+            assert_eq!(row.loop_kind.as_deref(), *expected, "{case} at {level}");
         }
         let [endless, _, _, _, _, counted, ..] = { targets };
         expect_line(

@@ -84,10 +84,12 @@ struct Call {
 
 /// `None` if the thread is in no system call, or the agent may not trace it.
 pub fn blocking_call(pid: Pid, tid: Tid) -> Option<BlockingCall> {
+    // This comes first, or the arguments could point into a setuid program that was run since.
+    let memory = open_task_file(pid, tid, TaskFile::Memory)?;
     let line = std::io::read_to_string(open_task_file(pid, tid, TaskFile::Syscall)?).ok()?;
     let numbers: Vec<u64> = line.split_whitespace().map(parse_number).collect::<Option<_>>()?;
     let (&[number], rest) = numbers.split_first_chunk()?;
-    let memory = open_task_file(pid, tid, TaskFile::Memory)?;
+
     let call = Call { pid, tid, number: number as c_long, arguments: *rest.first_chunk()?, memory };
     let (name, argument) = describe(call.number);
     let (name, awaited) = call.awaited().map_or((name, None), |(name, tid)| (name, Some(tid)));

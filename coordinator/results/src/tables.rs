@@ -296,7 +296,7 @@ tables! {
         file: Option<Text>,
         awaited_tid: Option<i64>,
         timeout_ns: Option<i64>,
-        closed_loop: Option<Text>,
+        loop_kind: Option<Text>,
     }
 }
 

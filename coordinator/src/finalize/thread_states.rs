@@ -17,7 +17,7 @@ pub fn write_thread_states(
     (clock, windows): (&ClockMap, &[FleetSpan]),
     tables: &mut StreamingTables,
 ) -> Result<()> {
-    for ThreadState { pid, tid, parent, span, state, wakeups, call, closed_loop } in threads {
+    for ThreadState { pid, tid, parent, span, state, wakeups, call, loop_kind } in threads {
         let call = call.as_ref();
         for kept in clip(windows, clock.span_to_fleet(*span)) {
             tables.threads.push(ThreadRow {
@@ -33,7 +33,7 @@ pub fn write_thread_states(
                 file: call.and_then(|call| call.file.as_deref()).map(Text::from),
                 awaited_tid: call.and_then(|call| call.awaited).map(|tid| tid.0.into()),
                 timeout_ns: call.and_then(|call| call.timeout_ns).map(signed),
-                closed_loop: closed_loop.map(|kind| kind.name().into()),
+                loop_kind: loop_kind.map(|kind| kind.name().into()),
             })?;
         }
     }

@@ -11,7 +11,7 @@ use std::io::ErrorKind;
 use std::rc::Rc;
 
 use fleetprof_core::batch::{
-    Batch, BatchStats, ClosedLoop, ENDED_RANKS, MetricReading, MetricValue, Pid, ThreadState,
+    Batch, BatchStats, ENDED_RANKS, LoopKind, MetricReading, MetricValue, Pid, ThreadState,
 };
 use fleetprof_core::collection::{CPU_CLOCK, Collector, EventInfo, OFF_CPU, RUN_QUEUE};
 use fleetprof_core::plan::StackMode;
@@ -150,15 +150,10 @@ impl StackDump {
             let may_prove = may_read_code && self.processes[&pid].is_none();
             let has_timer = || status(pid).is_none_or(|found| found.sigcgt & TIMER_SIGNALS != 0);
             for thread in threads {
-                let closed_loop = may_prove.then(|| thread.closed_loop(&mut self.stacks)).flatten();
-                let closed_loop =
-                    closed_loop.filter(|kind| *kind == ClosedLoop::Endless || !has_timer());
+                let loop_kind = may_prove.then(|| thread.loop_kind(&mut self.stacks)).flatten();
+                let loop_kind = loop_kind.filter(|kind| *kind != LoopKind::OnFlag || !has_timer());
                 let state = thread.write(span, &mut self.stacks);
-                thread_states.extend(state.map(|state| ThreadState {
-                    parent,
-                    closed_loop,
-                    ..state
-                }));
+                thread_states.extend(state.map(|state| ThreadState { parent, loop_kind, ..state }));
             }
         }
         let ended =

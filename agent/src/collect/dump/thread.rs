@@ -1,12 +1,15 @@
 //! One thread of a stack dump: what each pass sees of it, and its rows.
 
+use std::cmp::Reverse;
 use std::io;
+use std::iter::repeat_n;
 use std::time::Duration;
 
-use fleetprof_core::batch::{BlockingCall, ClosedLoop, Pid, ThreadState, Tid};
+use fleetprof_core::batch::{BlockingCall, LoopKind, Pid, ThreadState, Tid};
 use fleetprof_core::time::{NodeTime, Span};
 use fleetprof_stacks::{SampleInfo, UnwoundStack};
 use indexmap::IndexMap;
+use itertools::Itertools;
 use rustc_hash::FxBuildHasher;
 
 use super::{CPU_CLOCK_EVENT, OFF_CPU_EVENT, RUN_QUEUE_EVENT};
@@ -122,12 +125,19 @@ impl DumpedThread {
         !"RX".contains(self.state)
     }
 
-    pub fn closed_loop(&self, stacks: &mut LiveStackBuilder) -> Option<ClosedLoop> {
-        let sleeps =
-            self.call.as_ref().is_some_and(|call| ["sleep", "pause"].contains(&&*call.name));
-        let seen = Vec::from_iter(self.blocked.keys().chain(self.running.keys()).flatten());
-        (sleeps || self.blocked.is_empty())
-            .then(|| stacks.closed_loop((self.pid, self.tid), &seen, sleeps))?
+    pub fn loop_kind(&self, stacks: &mut LiveStackBuilder) -> Option<LoopKind> {
+        let sleeps = !self.blocked.is_empty()
+            && self.call.as_ref().is_some_and(|call| ["sleep", "pause"].contains(&&*call.name));
+        let running = self.running.iter().sorted_by_key(|(_, count)| Reverse(**count));
+        let seen = self
+            .blocked
+            .iter()
+            .filter(|_| sleeps)
+            .chain(running)
+            .flat_map(|(stack, count)| repeat_n(stack, *count as usize));
+        let seen = Vec::from_iter(seen.flatten());
+        (sleeps || !self.running.is_empty())
+            .then(|| stacks.loop_kind((self.pid, self.tid), &seen, sleeps))?
     }
 
     /// Divides `span` among the thread's stacks. Returns `None` if the thread was never seen.
@@ -165,7 +175,7 @@ impl DumpedThread {
         }
         let (state, wakeups, call) =
             (self.state, last.blocks.saturating_sub(first.blocks), self.call.clone());
-        Some(ThreadState { pid, tid, parent: None, span, state, wakeups, call, closed_loop: None })
+        Some(ThreadState { pid, tid, parent: None, span, state, wakeups, call, loop_kind: None })
     }
 }
 

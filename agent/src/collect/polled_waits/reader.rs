@@ -212,7 +212,7 @@ impl WatchedThread {
                     state,
                     wakeups: 0,
                     call,
-                    closed_loop: None,
+                    loop_kind: None,
                 })
             });
         let reading = ThreadReading { time, counts, is_blocked };

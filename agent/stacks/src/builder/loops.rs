@@ -1,26 +1,26 @@
-//! Finds out whether a thread's stacks lie in a loop that it cannot leave.
+//! Finds out whether a thread's stacks lie in a loop of a known kind.
 
 use std::os::unix::fs::FileExt;
 
-use fleetprof_core::batch::{ClosedLoop, Pid, Tid};
+use fleetprof_core::batch::{LoopKind, Pid, Tid};
 
 use super::{StackBuilder, UnwoundStack};
 use crate::itt::IttHooks;
 use crate::registers::IS_X86;
 use crate::rules::CodeReader;
-use crate::rules::x86_64::{LoopProver, pointer_called};
+use crate::rules::x86_64::{LoopProver, ProvenLoop, pointer_called};
 
 /// How many frames are tried, from the innermost.
 const MAX_DEPTH: usize = 6;
 
 impl<I: IttHooks> StackBuilder<I> {
-    /// `sleeps` says that the first of `stacks` is blocked in a sleep.
-    pub fn closed_loop(
+    /// `stacks` has each sighting, with a usual one first. `sleeps` says that this one is a sleep.
+    pub fn loop_kind(
         &mut self,
         (pid, tid): (Pid, Tid),
         stacks: &[&UnwoundStack],
         sleeps: bool,
-    ) -> Option<ClosedLoop> {
+    ) -> Option<LoopKind> {
         let memory = IS_X86.then(|| self.host.open_memory(pid, tid))??;
         let space = &self.processes.find(pid)?.space;
         // The address at which each frame goes on. A caller's location is in its call.
@@ -49,12 +49,18 @@ impl<I: IttHooks> StackBuilder<I> {
         };
         let code = &mut CodeReader::of_memory(&memory, false);
         let mut prover = LoopProver { code, is_harmless: &is_harmless };
-        let mut proven = first.iter().take(MAX_DEPTH).filter_map(|start| prover.prove(*start));
+        let stays_in = |found: &ProvenLoop, depth: usize| {
+            all.iter()
+                .filter(|stack| stack.iter().take(depth).any(|at| found.addresses.contains(at)))
+                .count()
+        };
         // A flag may have been set and cleared again, which any stack outside the loop shows.
-        let found = proven.find(|found| {
-            found.kind == ClosedLoop::Endless
-                || all.iter().all(|stack| stack.iter().any(|at| found.addresses.contains(at)))
-        });
-        found.map(|found| found.kind)
+        let holds = |found: &ProvenLoop| match found.kind {
+            LoopKind::Endless => true,
+            LoopKind::OnFlag => stays_in(found, usize::MAX) == all.len(),
+            LoopKind::Sweep => stays_in(found, 1) * 2 > all.len(),
+        };
+        let proven = first.iter().take(MAX_DEPTH).filter_map(|start| prover.prove(*start));
+        proven.filter(holds).map(|found| found.kind).min()
     }
 }

@@ -17,7 +17,7 @@ pub struct ThreadState {
     pub wakeups: u64,
     /// The last system call in which it was seen blocked.
     pub call: Option<BlockingCall>,
-    pub closed_loop: Option<ClosedLoop>,
+    pub loop_kind: Option<LoopKind>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,17 +32,19 @@ pub struct BlockingCall {
     pub timeout_ns: Option<u64>,
 }
 
-/// A loop that its thread cannot leave by itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum ClosedLoop {
+/// What the instructions show of the loop that a thread stays in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum LoopKind {
     Endless,
     /// It ends only if something else changes a variable.
     OnFlag,
+    /// It writes its way through memory, as a copy or a reduction does.
+    Sweep,
 }
 
-impl ClosedLoop {
+impl LoopKind {
     pub fn name(self) -> &'static str {
-        ["endless", "flag"][self as usize]
+        ["endless", "flag", "sweep"][self as usize]
     }
 }
 

@@ -1,12 +1,12 @@
-//! Proves from a loop's instructions that its thread cannot leave it. A long computation and an
-//! endless loop give the same stacks, so only this tells them apart. In doubt, it proves nothing.
+//! Proves from a loop's instructions that its thread cannot leave it, or that it moves data. A long
+//! computation and an endless loop give the same stacks, as do a long copy and a spinning wait. In
+//! doubt, it proves nothing.
 
-use fleetprof_core::batch::ClosedLoop;
-use iced_x86::{
-    FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, Register, UsedMemory,
-};
+use fleetprof_core::batch::LoopKind;
+use iced_x86::{FlowControl, Instruction, Mnemonic, Register, UsedMemory};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::effects::{Effects, is_local, may_overlap};
 use super::instructions::{Flow, MAX_INSTRUCTIONS, decode};
 use crate::rules::code::CodeReader;
 
@@ -18,20 +18,13 @@ const PRESERVED: [Register; 7] = {
     [RBX, RBP, RSP, R12, R13, R14, R15]
 };
 
+const STEPS: [Mnemonic; 4] = [Mnemonic::Add, Mnemonic::Sub, Mnemonic::Inc, Mnemonic::Lea];
+
 /// Instructions whose result does not follow from their operands.
 const UNPREDICTABLE: [Mnemonic; 6] = {
     use Mnemonic::*;
     [Rdtsc, Rdtscp, Rdrand, Rdseed, Rdpmc, Rdpid]
 };
-
-/// What one instruction reads and writes. Registers are the full ones.
-#[derive(Default)]
-struct Effects {
-    reads: Vec<Register>,
-    writes: Vec<Register>,
-    loads: Vec<UsedMemory>,
-    stores: Vec<UsedMemory>,
-}
 
 struct Node {
     instruction: Instruction,
@@ -48,13 +41,20 @@ pub struct LoopProver<'a, 'c> {
 
 /// A proven loop, with the addresses of its instructions.
 pub struct ProvenLoop {
-    pub kind: ClosedLoop,
+    pub kind: LoopKind,
     pub addresses: FxHashSet<u64>,
 }
 
 impl LoopProver<'_, '_> {
     /// Examines the loop around the instruction at `start`.
     pub fn prove(&mut self, start: u64) -> Option<ProvenLoop> {
+        let (first, _) = decode(self.code, start);
+        if first.has_rep_prefix() && first.is_string_instruction() {
+            return Some(ProvenLoop {
+                kind: LoopKind::Sweep,
+                addresses: FxHashSet::from_iter([start]),
+            });
+        }
         let mut nodes = self.explore(start)?;
         let mut before = FxHashMap::<u64, Vec<u64>>::default();
         for (address, node) in &nodes {
@@ -70,10 +70,17 @@ impl LoopProver<'_, '_> {
         before.values_mut().for_each(|all| all.retain(|address| addresses.contains(address)));
         let body = LoopBody { nodes: &nodes, before: &before };
         let leaves = |node: &&Node| node.next.iter().any(|next| !addresses.contains(next));
-        let mut kind = ClosedLoop::Endless;
+        let mut kind = LoopKind::Endless;
         for exit in nodes.values().filter(leaves) {
-            if body.condition_reads_memory(exit)? {
-                kind = ClosedLoop::OnFlag;
+            match body.condition_reads_memory(exit) {
+                Some(true) => kind = LoopKind::OnFlag,
+                Some(false) => {}
+                None => {
+                    return body.is_sweep().then(|| ProvenLoop {
+                        kind: LoopKind::Sweep,
+                        addresses: addresses.clone(),
+                    });
+                }
             }
         }
         Some(ProvenLoop { kind, addresses })
@@ -142,44 +149,6 @@ fn successors(instruction: &Instruction, flow: Flow) -> Vec<u64> {
     }
 }
 
-impl Effects {
-    fn of(instruction: &Instruction) -> Self {
-        let writes = |access| !matches!(access, OpAccess::Read | OpAccess::CondRead);
-        let (mut factory, mut this) = (InstructionInfoFactory::new(), Self::default());
-        let info = factory.info(instruction);
-        for used in info.used_registers() {
-            // A write to the low byte or half of a register keeps the rest.
-            let (full, is_whole) = (used.register().full_register(), used.register().size() >= 4);
-            this.reads.extend((used.access() != OpAccess::Write || !is_whole).then_some(full));
-            this.writes.extend(writes(used.access()).then_some(full));
-        }
-        for used in info.used_memory() {
-            this.loads.extend((used.access() != OpAccess::Write).then_some(used));
-            this.stores.extend(writes(used.access()).then_some(used));
-        }
-        this
-    }
-}
-
-fn is_local(at: &UsedMemory) -> bool {
-    matches!(at.base(), Register::RSP | Register::RBP) && at.index() == Register::None
-}
-
-/// Two accesses are known to be apart only if both are to fixed variables.
-fn may_overlap(one: &UsedMemory, other: &UsedMemory) -> bool {
-    let is_fixed = |at: &UsedMemory| {
-        is_local(at) || (at.base(), at.index()) == (Register::None, Register::None)
-    };
-    let begins_within = |one: &UsedMemory, other: &UsedMemory| {
-        one.displacement().wrapping_sub(other.displacement())
-            < other.memory_size().size().max(1) as u64
-    };
-    !is_fixed(one)
-        || !is_fixed(other)
-        || (is_local(one) && is_local(other) && one.base() != other.base())
-        || (one.base() == other.base() && (begins_within(one, other) || begins_within(other, one)))
-}
-
 struct LoopBody<'a> {
     nodes: &'a FxHashMap<u64, Node>,
     before: &'a FxHashMap<u64, Vec<u64>>,
@@ -192,6 +161,32 @@ impl LoopBody<'_> {
                 || (node.flow == Flow::Call && !PRESERVED.contains(&register))
         };
         self.nodes.values().any(writes)
+    }
+
+    /// Whether it makes no call, and stores through a register that it only ever advances.
+    fn is_sweep(&self) -> bool {
+        let advances = |register: &Register| {
+            let mut writers = self
+                .nodes
+                .values()
+                .filter(|node| node.effects.writes.contains(register))
+                .peekable();
+            writers.peek().is_some()
+                && writers.all(|node| {
+                    STEPS.contains(&node.instruction.mnemonic())
+                        && node.effects.loads.is_empty()
+                        && node.effects.reads.contains(register)
+                })
+        };
+        let stores = self
+            .nodes
+            .values()
+            .flat_map(|node| &node.effects.stores)
+            .filter(|at| at.base() != Register::RSP);
+        let mut registers =
+            stores.flat_map(|at| [at.base(), at.index()].map(Register::full_register));
+        self.nodes.values().all(|node| node.flow != Flow::Call)
+            && registers.any(|register| advances(&register))
     }
 
     /// Follows a branch's condition back to its inputs. `None` if the loop may change any of them.

@@ -1,6 +1,7 @@
 //! Frames on x86-64 and i386, where a call pushes the return address.
 
 mod analysis;
+mod effects;
 mod instructions;
 mod loops;
 mod machine;
@@ -14,7 +15,7 @@ use crate::registers::{Register, Registers};
 
 pub use analysis::{frame_pointer_offset, returning_rule, rules_at};
 pub use instructions::{ReturnSite, pointer_called, reaches, return_site};
-pub use loops::LoopProver;
+pub use loops::{LoopProver, ProvenLoop};
 
 pub const HAS_WHOLE_SIGNAL_TABLES: bool = true;
 

@@ -93,12 +93,13 @@ impl<'t> ThreadActivity<'t> {
             && self.timeout_ns().is_none_or(|ns| ns >= LONG_TIMEOUT_NS)
     }
 
-    pub fn closed_loop(&self) -> Option<&str> {
-        self.thread.row.as_ref()?.closed_loop.as_deref()
+    pub fn loop_kind(&self) -> Option<&str> {
+        self.thread.row.as_ref()?.loop_kind.as_deref()
     }
 
     fn classify(&self, stays: bool) -> Activity {
         let Some(site) = &self.site else { return Activity::Unknown };
+        let copies = self.is_busy && (self.loop_kind() == Some("sweep") || site.is_copying());
         let is_on_file = self.thread.file().is_some_and(|file| file.starts_with('/'));
         // A call without a timeout has returned if its thread woke.
         let has_returned = !self.is_busy
@@ -117,13 +118,13 @@ impl<'t> ThreadActivity<'t> {
             }
             _ if site.runtime.is_some() && self.is_still && is_on_file => Activity::Blocked,
             _ if site.runtime.is_some() => {
-                match stays && !has_returned && (self.is_still || !site.is_parallel_io) {
+                match stays && !has_returned && !copies && (self.is_still || !site.is_parallel_io) {
                     true => Activity::Waiting,
                     false => Activity::Working,
                 }
             }
             _ if site.waits_for_own_threads && stays => Activity::Idle,
-            _ if self.closed_loop().is_some() => Activity::Looping,
+            _ if self.loop_kind().is_some_and(|kind| kind != "sweep") => Activity::Looping,
             _ if self.is_busy || has_returned || (!self.is_still && !stays) => Activity::Working,
             _ => self.kind_of_wait(site.reason),
         }

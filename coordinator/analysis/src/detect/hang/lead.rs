@@ -75,10 +75,12 @@ impl<'m, 't> MemberThreads<'m, 't> {
 
     /// A recording knows the parent only of a process that has waited long. Older ones come first.
     fn parent_of(&self, main: Thread<'m, 't>) -> Option<i64> {
-        let first = self.0[0].thread.pid;
-        let parent = main.thread.row.as_ref().map_or(Some(first), |row| row.parent_pid)?;
-        (parent != main.thread.pid && self.0.iter().any(|one| one.thread.pid == parent))
-            .then_some(parent)
+        let parent =
+            main.thread.row.as_ref().map_or(Some(self.0[0].thread.pid), |row| row.parent_pid);
+        parent.filter(|pid| {
+            *pid != main.thread.pid
+                && self.0.binary_search_by_key(pid, |one| one.thread.pid).is_ok()
+        })
     }
 
     fn awaited_by(&self, one: Thread<'m, 't>) -> Option<Thread<'m, 't>> {
@@ -171,8 +173,8 @@ impl<'m, 't> MemberThreads<'m, 't> {
         };
         match lead.activity {
             Stopped | Uninterruptible => Certainty::Sure,
-            Looping if lead.closed_loop() == Some("endless") && lead.is_busy => Certainty::Sure,
-            Looping if lead.closed_loop() == Some("endless") => Certainty::IfAwaited,
+            Looping if lead.loop_kind() == Some("endless") && lead.is_busy => Certainty::Sure,
+            Looping if lead.loop_kind() == Some("endless") => Certainty::IfAwaited,
             Blocked if lead.is_held() && is_on_path && (is_main || !may_be_woken) => {
                 Certainty::Sure
             }

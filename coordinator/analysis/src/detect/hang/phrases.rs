@@ -99,7 +99,7 @@ pub fn thread_phrase(one: &ThreadActivity) -> Phrase {
             let detail = detail.map_or(within, |detail| format!(", {detail}"));
             (Phrase::new(IS, format!("in uninterruptible sleep{detail}")), ", from")
         }
-        Activity::Looping if one.closed_loop() == Some("endless") => {
+        Activity::Looping if one.loop_kind() == Some("endless") => {
             (Phrase::new(IS, "in an endless loop"), ", in")
         }
         Activity::Looping => {

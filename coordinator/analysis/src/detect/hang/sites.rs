@@ -24,6 +24,8 @@ const PYTHON_CONDITIONS: &str = "threading.py";
 const POLLING_CALLS: [&str; 4] =
     ["mpi_test", "mpi_iprobe", "mpi_improbe", "mpi_request_get_status"];
 
+const COPYING_CALLS: [&str; 3] = ["memcpy", "memmove", "process_vm_"];
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
     Own,
@@ -76,6 +78,11 @@ impl Site<'_> {
     pub fn is_polling_call(&self) -> bool {
         let name = self.callee.map(|callee| callee.function.to_lowercase()).unwrap_or_default();
         self.runtime.is_some() && POLLING_CALLS.iter().any(|call| name.contains(call))
+    }
+
+    pub fn is_copying(&self) -> bool {
+        let leaf = self.frames.iter().find(|frame| !frame.is_in_kernel());
+        leaf.is_some_and(|leaf| COPYING_CALLS.iter().any(|call| leaf.function.contains(call)))
     }
 
     pub fn is_in_data_loader(&self) -> bool {

@@ -194,7 +194,7 @@ fn describe(groups: &[StackGroup]) -> Vec<String> {
         (count > 0)
             .then(|| format!("{count} more {} {what}.", if count == 1 { "is" } else { "are" }))
     };
-    let usual = others.iter().find(|group| group.state == Activity::Waiting).or(others.first());
+    let usual = others.iter().find(|group| group.runtime.is_some()).or(others.first());
     let mut sentences = Vec::from_iter(usual.map(plain));
     let is_contrast = usual.is_some_and(|group| group.state == Activity::Waiting);
     for group in suspects.iter().take(MAX_NAMED_SUSPECTS) {
@@ -207,7 +207,9 @@ fn describe(groups: &[StackGroup]) -> Vec<String> {
     }
     sentences.extend(more(size(suspects.get(MAX_NAMED_SUSPECTS..).unwrap_or_default()), "suspect"));
     // A slow job's verdict also names what the waiting members wait for.
-    let working = others.iter().find(|group| is_contrast && group.state == Activity::Working);
+    let working =
+        others.iter().find(|group| group.state == Activity::Working && group.runtime.is_none());
+    let working = working.filter(|_| usual.is_some_and(|group| group.runtime.is_some()));
     sentences.extend(working.map(plain));
     let named: usize = usual.into_iter().chain(working).map(|group| group.members.len()).sum();
     sentences.extend(more(size(others) - named, "elsewhere"));
