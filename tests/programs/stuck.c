@@ -48,6 +48,25 @@ APART static void *beat(void *unused) {
 
 APART static void step(void) { sink = sink * 0.5 + 1; }
 
+APART static void count_far(void) {
+    for (long turn = 0; turn < 1L << 50; turn++) sink += 1;
+}
+
+// Its name makes it a call of MPI.
+APART static void MPI_Barrier(void) { for (;;) pause(); }
+
+// Three workers without ranks, of which the second does not come to the barrier.
+APART static void spawn(void) {
+    for (int worker = 0; worker < 3; worker++) {
+        if (fork() != 0) continue;
+        if (worker != 1) MPI_Barrier();
+        if (is("spawn-nap")) for (;;) count += write(1, "", 0), usleep(50000);
+        mkfifo("input", 0600);
+        count = open("input", O_RDONLY); // worker
+    }
+    wait(NULL);
+}
+
 static void end_loop(int signal) { is_over = signal; }
 
 APART static void loop(void) {
@@ -68,6 +87,9 @@ APART static void loop(void) {
         volatile long *volatile alias = &count;
         while (count < 1L << 50) ++*alias;
     }
+    if (is("once")) do for (long turn = 0; turn < 1L << 50; turn++) sink += 1; while (is_over);
+    if (is("once-in-callee")) do count_far(); while (is_over);
+    if (is("copy")) for (char *volatile data = calloc(2, 1 << 24);;) memcpy(data, data + (1 << 24), 1 << 24);
     if (is("endless-output")) for (int null = open("/dev/null", O_WRONLY);;) count += write(null, "", 1);
 }
 
@@ -87,6 +109,10 @@ int main(int argc, char **argv) {
     } else if (is("open")) {
         while (access("go", F_OK) != 0) usleep(10000);
         count = open(argv[2], O_RDONLY);
+    } else if (is("spawn") || is("spawn-nap")) {
+        spawn();
+    } else if (is("pause")) {
+        pause(); // pause
     } else if (is("vfork")) {
         if (vfork() == 0) sleep(1000), _exit(0);
     } else if (is("slow-child")) {

@@ -60,6 +60,34 @@ fn a_wait_for_a_mutex_leads_to_what_its_holder_is_blocked_on() {
 }
 
 #[test]
+fn workers_without_ranks_are_members_of_their_own() {
+    let sandbox = Sandbox::new();
+    let [hung, napping] = ["spawn", "spawn-nap"].map(|case| start(&sandbox, case));
+    let report = wait_for_status(&sandbox, hung.pid(), "stuck");
+    let [suspect, others] = [0, 1].map(|index| &report["groups"][index]);
+    expect_line(suspect, "stuck.c", "worker");
+    assert!(suspects(&report)[0].ends_with(&format!(" pid {}", suspect["pid"])), "{report}");
+    assert!(
+        others["call"] == "MPI_Barrier" && others["members"].as_array().unwrap().len() == 2,
+        "{report}"
+    );
+    wait_for_status(&sandbox, napping.pid(), "inconclusive");
+}
+
+#[test]
+fn a_tool_that_reads_the_programs_output_does_not_speak_for_it() {
+    let sandbox = Sandbox::new();
+    sandbox.build("stuck", &["-g", "-lm"]);
+    let wrapper = sandbox.shell("./stuck pause | tee log");
+    wait_until("the target", || wrapper.stdout().contains("ready"));
+    expect_line(
+        &wait_for_status(&sandbox, wrapper.pid(), "inconclusive")["groups"][0],
+        "stuck.c",
+        "pause",
+    );
+}
+
+#[test]
 fn uninterruptible_and_stopped_processes_are_stuck() {
     let sandbox = Sandbox::new();
     let [parent, stopped] = ["vfork", "counted"].map(|case| start(&sandbox, case));
@@ -94,6 +122,8 @@ fn only_loops_that_cannot_end_are_proven_so_at_each_level_of_optimization() {
         ("counted-real", None),
         ("through-pointer", None),
         ("endless-output", None),
+        ("once", None),
+        ("once-in-callee", None),
         ("copy", Some("sweep")),
     ];
     support::needs::quiet_machine();

@@ -13,8 +13,7 @@ use rustix::time::{ClockId, clock_gettime};
 use crate::host::memory::{TaskFile, open_task_file};
 use crate::host::proc::{innermost_id, status, threads_of};
 
-/// Where glibc and musl keep a mutex's owner, and glibc the writer of a read-write lock, from the
-/// word that is waited on.
+/// Where glibc keeps a mutex's owner and a read-write lock's writer, from the word that is waited on.
 const MUTEX_OWNER: u64 = 8;
 const WRITER_OFFSETS: [u64; 2] = [12, 16];
 

@@ -1,14 +1,17 @@
 //! Reads facts about other processes from `/proc`.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use fleetprof_core::batch::{Pid, Tid};
 use fleetprof_core::clock::node_now;
 use fleetprof_core::elf::FileOffset;
+use fleetprof_core::sync::lock;
 use fleetprof_core::time::NodeTime;
 use fleetprof_stacks::{FileIdentity, Mapping, MemoryMap, MemoryRegion, ProcInfo};
 use procfs::FromRead;
@@ -83,6 +86,17 @@ pub fn is_alive_since(pid: Pid, time: NodeTime) -> bool {
     live_stat(pid).is_some_and(|stat| start_time(&stat) <= time)
 }
 
+/// The processes whose memory a thread is trying to read, and whether that thread is stuck.
+pub(super) static MEMORY_TRIALS: Mutex<BTreeMap<Pid, bool>> = Mutex::new(BTreeMap::new());
+
+/// Reads `cmdline` or `environ`. It is empty for a process on which the read is known to block.
+pub fn read_from_memory(pid: Pid, file: &str) -> Vec<u8> {
+    if lock(&MEMORY_TRIALS).get(&pid) == Some(&true) {
+        return Vec::new();
+    }
+    fs::read(format!("/proc/{}/{file}", pid.0)).unwrap_or_default()
+}
+
 /// The variables that a process was given at its `exec`.
 pub struct Environment(Vec<u8>);
 
@@ -95,7 +109,7 @@ impl From<Vec<u8>> for Environment {
 impl Environment {
     /// `None` if the process has exited, belongs to another user, or is still inside `exec`.
     pub fn read(pid: Pid) -> Option<Self> {
-        let bytes = fs::read(format!("/proc/{}/environ", pid.0)).ok()?;
+        let bytes = read_from_memory(pid, "environ");
         (!bytes.is_empty()).then_some(Self(bytes))
     }
 

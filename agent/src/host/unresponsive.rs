@@ -16,7 +16,7 @@ use procfs::process::Process;
 use rustc_hash::FxHashSet;
 
 use super::files::open_binary;
-use super::proc::{Environment, read_process};
+use super::proc::{Environment, MEMORY_TRIALS, read_from_memory, read_process};
 
 /// A read counts as stuck once its thread has been found blocked this many times in a row.
 const PATIENCE: u32 = 10;
@@ -69,6 +69,20 @@ impl Unresponsive {
 
     pub fn has_any_file(&self) -> bool {
         !self.devices.is_empty()
+    }
+}
+
+/// Lets a search through these processes skip the command lines and variables that would block it.
+pub fn try_memory_of(mut pids: Vec<Pid>) {
+    pids.retain(|pid| !lock(&MEMORY_TRIALS).contains_key(pid));
+    let read = |pid: Pid| {
+        lock(&MEMORY_TRIALS).insert(pid, false);
+        read_from_memory(pid, "cmdline");
+        lock(&MEMORY_TRIALS).remove(&pid);
+    };
+    for (pid, _) in pids.iter().zip(try_each(pids.clone(), read)).filter(|(_, done)| done.is_none())
+    {
+        lock(&MEMORY_TRIALS).entry(*pid).and_modify(|is_stuck| *is_stuck = true);
     }
 }
 

@@ -11,6 +11,7 @@ use super::kinds::finder_for;
 use super::pids::{all_pids, is_agent};
 use super::processes::check_is_process;
 use crate::host::proc::live_stat;
+use crate::host::unresponsive::try_memory_of;
 
 pub struct ProcessList {
     target: Attach,
@@ -19,6 +20,9 @@ pub struct ProcessList {
 
 impl ProcessList {
     pub fn new(target: &Attach, children: bool) -> Result<Self, Problem> {
+        if matches!(target, Attach::Processes(_) | Attach::SlurmJob(_)) {
+            try_memory_of(all_pids().collect());
+        }
         Ok(Self { target: target.clone(), finder: finder_for(target, children)? })
     }
 

@@ -11,6 +11,7 @@ use itertools::Itertools;
 use super::nearest::nearest;
 use super::pids::{all_pids, is_agent};
 use super::processes::ProcessFilter;
+use crate::host::proc::read_from_memory;
 
 /// The kernel truncates `comm` to this length.
 const COMM_BYTES: usize = 15;
@@ -54,7 +55,8 @@ impl ProcessFilter for ProcessNames {
 /// Lists the names that would match the process. A kernel thread has none.
 fn names_of(pid: Pid) -> Vec<String> {
     let path = |file: &str| format!("/proc/{}/{file}", pid.0);
-    let [comm, line] = ["comm", "cmdline"].map(|file| fs::read(path(file)).unwrap_or_default());
+    let (comm, line) =
+        (fs::read(path("comm")).unwrap_or_default(), read_from_memory(pid, "cmdline"));
     let executable = fs::read_link(path("exe")).unwrap_or_default();
     let (comm, executable) = (comm.trim_ascii_end(), executable.as_os_str().as_bytes());
     let paths = words(&line).take(8).chain([executable]);
@@ -69,7 +71,7 @@ fn has_any(pid: Pid, names: &[OsText]) -> bool {
     let path = |file: &str| format!("/proc/{}/{file}", pid.0);
     let Ok(comm) = fs::read(path("comm")) else { return false };
     let executable = fs::read_link(path("exe")).unwrap_or_default();
-    let command_line = || fs::read(path("cmdline")).unwrap_or_default();
+    let command_line = || read_from_memory(pid, "cmdline");
     let (comm, executable) = (comm.trim_ascii_end(), executable.as_os_str().as_bytes());
     names.iter().any(|name| matches(name.0.as_bytes(), executable, comm, command_line))
 }

@@ -11,7 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::pids::all_pids;
 use super::processes::ProcessFilter;
-use crate::host::proc::{Environment, lineage, live_stat};
+use crate::host::proc::{Environment, lineage, live_stat, read_from_memory};
 
 const STEPD: &str = "slurmstepd";
 
@@ -82,7 +82,7 @@ impl ProcessFilter for SlurmJob {
         (self.has_job_variable(pid)
             || self.job_of_step(pid).is_some_and(|id| self.ids.borrow().contains(&id)))
             && live_stat(pid).is_some_and(|stat| !IGNORED_PROGRAMS.contains(&stat.comm.as_str()))
-            && read(pid, "cmdline") != PLACEHOLDER
+            && read_from_memory(pid, "cmdline") != PLACEHOLDER.as_bytes()
     }
 
     fn explain_no_match(&self) -> String {
@@ -104,7 +104,9 @@ fn is_stepd(pid: Pid) -> bool {
 }
 
 fn job_of_stepd(pid: Pid) -> Option<u32> {
-    job_in_title(&is_stepd(pid).then(|| read(pid, "cmdline"))?)
+    job_in_title(&String::from_utf8_lossy(
+        &is_stepd(pid).then(|| read_from_memory(pid, "cmdline"))?,
+    ))
 }
 
 /// Parses a process title such as `slurmstepd: [94.batch]`.

@@ -12,6 +12,7 @@ use fleetprof_analysis::render::export::{self, EventTotal, MAX_FIREFOX_SAMPLES};
 use fleetprof_core::problem::Problem;
 use fleetprof_core::text::{distinct, format_thousands, printable};
 use fleetprof_results::ResultFolder;
+use fleetprof_results::plan::Plan;
 use fleetprof_results::tables::{self, SampleRow, Table};
 use itertools::Itertools;
 
@@ -116,7 +117,10 @@ impl ExportArgs {
     }
 
     fn select<'a>(&self, result: &'a ResultFolder) -> Result<Samples<'a>> {
-        let takes_one_event = matches!(self.to, ExportFormat::Folded | ExportFormat::Firefox);
+        // A stack dump's events together are each thread's whole time.
+        let is_dump = Plan::of(&result.manifest).collection.is_stack_dump();
+        let takes_one_event =
+            self.to == ExportFormat::Firefox || (self.to == ExportFormat::Folded && !is_dump);
         let event = || sampled_event(self.event.as_deref(), result);
         let event = (takes_one_event || self.event.is_some()).then(event).transpose()?;
         let filter = SampleFilter { event, ..self.filter.to_filter(result)? };

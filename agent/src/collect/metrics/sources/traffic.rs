@@ -71,10 +71,13 @@ impl Source for Traffic {
             let changed =
                 now.iter().filter(|(page, hash)| before.get(page).is_some_and(|old| old != *hash));
             self.busy_page = changed.map(|(page, hash)| (*page, *hash)).min();
+            // No reading tells the analysis that silence here proves nothing.
+            let is_known = self.busy_page.is_some()
+                || !pids.first().is_some_and(|pid| uses_uncounted_fabric(*pid));
             out.add(
                 SHARED_MEMORY_TRAFFIC,
                 "",
-                Some(MetricValue::Increase(self.busy_page.is_some().into())),
+                is_known.then(|| MetricValue::Increase(self.busy_page.is_some().into())),
             );
         }
         (self.sent, self.pages) = (Some(sent), pages);
@@ -88,6 +91,24 @@ impl Source for Traffic {
     fn rest_per_cost(&self) -> u32 {
         1000
     }
+}
+
+/// Slingshot, Aries and EFA bypass the kernel, and have none of InfiniBand's port counters.
+fn uses_uncounted_fabric(pid: Pid) -> bool {
+    let files = fs::read_dir(format!("/proc/{}/fd", pid.0)).into_iter().flatten().flatten();
+    let has_counters = || {
+        fs::read_dir("/sys/class/infiniband")
+            .into_iter()
+            .flatten()
+            .flatten()
+            .any(|device| device.path().join("ports/1/counters/port_xmit_data").exists())
+    };
+    files.filter_map(|file| fs::read_link(file.path()).ok()).any(|path| {
+        let path = path.to_string_lossy();
+        path.starts_with("/dev/cxi")
+            || path.starts_with("/dev/kgni")
+            || (path.starts_with("/dev/infiniband/uverbs") && !has_counters())
+    })
 }
 
 fn sent_bytes(machine: &Machine, pids: &[Pid]) -> FxHashMap<u64, u64> {

@@ -31,6 +31,15 @@ struct Node {
     flow: Flow,
     next: Vec<u64>,
     effects: Effects,
+    /// It calls a function that has a loop of its own.
+    calls_loop: bool,
+}
+
+#[derive(Default)]
+struct Callee {
+    /// Those outside its own frame.
+    stores: Vec<UsedMemory>,
+    has_loop: bool,
 }
 
 pub struct LoopProver<'a, 'c> {
@@ -72,7 +81,7 @@ impl LoopProver<'_, '_> {
         let leaves = |node: &&Node| node.next.iter().any(|next| !addresses.contains(next));
         let mut kind = LoopKind::Endless;
         for exit in nodes.values().filter(leaves) {
-            match body.condition_reads_memory(exit) {
+            match body.condition_reads_memory(exit).filter(|_| body.passes_each_turn(exit)) {
                 Some(true) => kind = LoopKind::OnFlag,
                 Some(false) => {}
                 None => {
@@ -97,30 +106,31 @@ impl LoopProver<'_, '_> {
             let (instruction, flow) = decode(self.code, address);
             let (mut next, mut effects) =
                 (successors(&instruction, flow), Effects::of(&instruction));
+            let mut calls_loop = false;
             if flow == Flow::Call {
-                let stores = self.stores_of_call(&instruction, &mut FxHashSet::default());
-                next.retain(|_| stores.is_some());
-                effects = Effects { stores: stores.unwrap_or_default(), ..Effects::default() };
+                let callee = self.examine_call(&instruction);
+                next.retain(|_| callee.is_some());
+                let Callee { stores, has_loop } = callee.unwrap_or_default();
+                (effects, calls_loop) = (Effects { stores, ..Effects::default() }, has_loop);
             }
             waiting.extend(&next);
-            nodes.insert(address, Node { instruction, flow, next, effects });
+            nodes.insert(address, Node { instruction, flow, next, effects, calls_loop });
         }
         Some(nodes)
     }
 
-    /// What a callee stores outside its own frame. `None` if it may do more than compute.
-    fn stores_of_call(
-        &mut self,
-        call: &Instruction,
-        seen: &mut FxHashSet<u64>,
-    ) -> Option<Vec<UsedMemory>> {
-        let (mut stores, mut waiting, mut calls) = (Vec::new(), Vec::new(), vec![*call]);
+    /// `None` if the callee may do more than compute.
+    fn examine_call(&mut self, call: &Instruction) -> Option<Callee> {
+        let (mut callee, mut seen) = (Callee::default(), FxHashSet::default());
+        let (mut waiting, mut calls) = (Vec::new(), vec![*call]);
         while let Some(call) = calls.pop() {
             if !(self.is_harmless)(self.code, call.next_ip()) {
                 waiting.push(call.is_call_near().then(|| call.near_branch_target())?);
             }
             while let Some(address) = waiting.pop() {
                 if !seen.insert(address) {
+                    // Paths that only join count too, and so does recursion.
+                    callee.has_loop = true;
                     continue;
                 }
                 let (instruction, flow) = decode(self.code, address);
@@ -128,11 +138,13 @@ impl LoopProver<'_, '_> {
                 (seen.len() < MAX_INSTRUCTIONS / 10 && (!next.is_empty() || flow == Flow::Return))
                     .then_some(())?;
                 calls.extend((flow == Flow::Call).then_some(instruction));
-                stores.extend(Effects::of(&instruction).stores.iter().filter(|at| !is_local(at)));
+                callee
+                    .stores
+                    .extend(Effects::of(&instruction).stores.iter().filter(|at| !is_local(at)));
                 waiting.extend(next);
             }
         }
-        Some(stores)
+        Some(callee)
     }
 }
 
@@ -161,6 +173,24 @@ impl LoopBody<'_> {
                 || (node.flow == Flow::Call && !PRESERVED.contains(&register))
         };
         self.nodes.values().any(writes)
+    }
+
+    /// Whether no cycle avoids `exit`. Otherwise the thread may only not have come to it yet.
+    fn passes_each_turn(&self, exit: &Node) -> bool {
+        let mut entries = FxHashMap::from_iter(
+            self.nodes.keys().map(|address| (*address, self.before[address].len())),
+        );
+        entries.remove(&exit.instruction.ip());
+        let mut waiting = exit.next.clone();
+        while let Some(address) = waiting.pop() {
+            let Some(count) = entries.get_mut(&address) else { continue };
+            *count -= 1;
+            if *count == 0 {
+                entries.remove(&address);
+                waiting.extend(&self.nodes[&address].next);
+            }
+        }
+        entries.is_empty() && self.nodes.values().all(|node| !node.calls_loop)
     }
 
     /// Whether it makes no call, and stores through a register that it only ever advances.

@@ -14,6 +14,9 @@ use crate::model::{MemberId, MemberKind, Profile};
 /// A size that a launcher's variable gives is not trusted beyond this.
 const MAX_JOB_SIZE: i64 = 1 << 22;
 
+/// Parts of ssh's messages for a host that may well be up.
+const REFUSALS: [&str; 3] = ["denied", "host key", "resolve"];
+
 #[derive(Default)]
 pub struct Absent {
     /// Members that have ended or are unreachable, with the nodes that they may be on.
@@ -22,6 +25,8 @@ pub struct Absent {
     pub elsewhere: Vec<MemberId>,
     /// The nodes that did not answer, each with the reason.
     pub unreachable: Vec<(Text, Text)>,
+    /// The members in `groups` may be well, and only not have been looked at.
+    pub is_unsure: bool,
 }
 
 impl Absent {
@@ -51,7 +56,10 @@ impl Absent {
             silent.filter_map(|(_, row)| Some((row.node.clone(), row.reason.clone()?))),
         );
         let silent = Vec::from_iter(unreachable.iter().map(|(node, _)| node.clone()));
-        let mut this = Self { unreachable, ..Self::default() };
+        let is_refusal =
+            |reason: &Text| REFUSALS.iter().any(|part| reason.to_lowercase().contains(part));
+        let is_unsure = unreachable.iter().any(|(_, reason)| is_refusal(reason));
+        let mut this = Self { unreachable, is_unsure, ..Self::default() };
         if by == MemberKind::Node {
             this.add(
                 Activity::Unreachable,
@@ -88,6 +96,7 @@ impl Absent {
             }
             () if !silent.is_empty() => this.add(Activity::Unreachable, missing, silent),
             () if !vacant.is_empty() => {
+                this.is_unsure |= !profile.plan.target.is_job();
                 this.add(Activity::Ended, missing, [with_ended, vacant].concat())
             }
             () => this.elsewhere = missing,

@@ -77,6 +77,15 @@ impl<'t> ThreadActivity<'t> {
         self.site.as_ref().is_some_and(|site| site.has_own_frame)
     }
 
+    pub fn site_is(&self, test: impl FnOnce(&Site<'t>) -> bool) -> bool {
+        self.site.as_deref().is_some_and(test)
+    }
+
+    /// Whether the program's innermost frame has a line, which a shell's or a tool's has not.
+    pub fn has_line(&self) -> bool {
+        self.site_is(|site| site.caller.is_some_and(|caller| caller.line.is_some()))
+    }
+
     /// The other end may be a child's, so this may be a wait for that child.
     pub fn is_on_pipe(&self) -> bool {
         self.thread.file().is_some_and(|file| file.starts_with("pipe:"))

@@ -44,6 +44,8 @@ pub struct StackGroup {
     pub(super) certainty: Certainty,
     #[serde(skip)]
     pub(super) runtime: Option<ParallelRuntime>,
+    #[serde(skip)]
+    pub(super) polls: bool,
 }
 
 fn by_name<S: Serializer>(members: &[MemberId], serializer: S) -> Result<S::Ok, S::Error> {
@@ -54,7 +56,7 @@ impl StackGroup {
     fn empty(state: Activity, phrase: Phrase) -> Self {
         let (members, nodes, description, functions, path, frames) = Default::default();
         let (function, file, line, call, blocked_on, pid, tid, thread) = Default::default();
-        let (suspect, certainty, runtime) = (false, Certainty::IfAwaited, None);
+        let (suspect, certainty, runtime, polls) = (false, Certainty::IfAwaited, None, false);
         Self {
             members,
             nodes,
@@ -75,6 +77,7 @@ impl StackGroup {
             frames,
             certainty,
             runtime,
+            polls,
         }
     }
 
@@ -94,6 +97,7 @@ impl StackGroup {
         this.frames = site.frames.iter().copied().cloned().collect();
         this.functions = site.frames.iter().map(|frame| call_name(frame).into()).collect();
         (this.call, this.runtime) = (callee.map(call_name), site.runtime);
+        this.polls = site.is_polling_call();
         if let Some(FrameRow { function, file, line, .. }) = site.caller {
             (this.function, this.file, this.line) = (Some(function.clone()), file.clone(), *line);
         }

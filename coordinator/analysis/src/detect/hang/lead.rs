@@ -3,7 +3,10 @@
 
 use std::cmp::Reverse;
 
+use itertools::Itertools;
+
 use super::activity::{Activity, ThreadActivity};
+use super::sites::Site;
 
 /// How sure it is that a member will not go on by itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,12 +53,9 @@ impl<'m, 't> MemberThreads<'m, 't> {
             roots.map(|main| (main, self.lead_under(main))).min_by_key(|pair| rank(pair.1))?;
         let certainty = self.certainty(main, thread);
         // Where a shell waits for the program, or a launcher for its thread, says nothing.
-        let has_line = main
-            .site
-            .as_ref()
-            .and_then(|site| site.caller)
-            .is_some_and(|caller| caller.line.is_some());
-        let main = Some(main).filter(|main| main.thread.tid != thread.thread.tid && has_line);
+
+        let main =
+            Some(main).filter(|main| main.thread.tid != thread.thread.tid && main.has_line());
         let is_also_locked = |one: &Thread| {
             [one.activity, thread.activity] == [Activity::Locked; 2]
                 && one.has_own_frame()
@@ -63,6 +63,33 @@ impl<'m, 't> MemberThreads<'m, 't> {
         };
         let also_locked = self.0.iter().filter(is_also_locked).collect();
         Some(Lead { thread, activity: thread.activity, cycle, main, also_locked, certainty })
+    }
+
+    /// The threads of each worker, if one process has started several that use a parallel runtime,
+    /// as PyTorch's `spawn` does. No variable gives their ranks.
+    pub fn workers(&self) -> Vec<Vec<Thread<'m, 't>>> {
+        let is_in_runtime = |one: &Thread| one.site_is(|site| site.runtime.is_some());
+        let users = self.0.iter().filter(is_in_runtime).map(|one| one.thread.pid).dedup();
+        let by_parent = users
+            .filter_map(|pid| {
+                let main = self.find(pid)?;
+                Some((self.parent_of(main)?, main))
+            })
+            .into_group_map();
+        let workers = by_parent.into_iter().max_by_key(|(parent, all)| (all.len(), *parent));
+        let Some((parent, users)) = workers else { return Vec::new() };
+        // One that has not come to the runtime yet runs the same source file.
+        let file = |one: Thread<'m, 't>| one.site.as_ref()?.caller?.file.as_ref();
+        let is_worker = |main: &Thread<'m, 't>| {
+            self.parent_of(main) == Some(parent)
+                && users.iter().any(|user| {
+                    user.thread.pid == main.thread.pid
+                        || (file(user).is_some() && file(user) == file(main))
+                })
+        };
+        let workers =
+            Vec::from_iter(self.main_threads().filter(is_worker).map(|main| self.family(main)));
+        if workers.len() > 1 { workers } else { Vec::new() }
     }
 
     fn main_threads(&self) -> impl Iterator<Item = Thread<'m, 't>> + use<'m, 't> {
@@ -122,6 +149,13 @@ impl<'m, 't> MemberThreads<'m, 't> {
             return own;
         }
 
+        let family = self.family(main);
+        if own.site_is(Site::is_in_data_loader) {
+            let workers = family.iter().copied().filter(|one| one.site_is(Site::is_fetching));
+            if let Some(worker) = workers.min_by_key(|one| rank(one)) {
+                return worker;
+            }
+        }
         let delegates = own.is_on_pipe()
             || matches!(own.activity, Locked | Idle | Unknown)
             || !own.has_own_frame();
@@ -133,9 +167,10 @@ impl<'m, 't> MemberThreads<'m, 't> {
             Stopped | Uninterruptible => delegates,
             // A heartbeat is an endless loop too.
             Looping => delegates && (other.is_busy || other.thread.is_main()),
+            Sleeping if own.is_held() && !other.is_held() && !other.thread.is_main() => false,
             _ => delegates && other.has_own_frame(),
         };
-        let others = self.family(main).into_iter().filter(counts);
+        let others = family.into_iter().filter(counts);
         let only_if_better =
             |one: &Thread<'m, 't>| (one.activity, one.is_on_pipe(), !one.has_own_frame());
         let best = others.min_by_key(|other| rank(other));
@@ -147,8 +182,14 @@ impl<'m, 't> MemberThreads<'m, 't> {
     fn certainty(&self, main: Thread<'m, 't>, lead: Thread<'m, 't>) -> Certainty {
         use Activity::*;
         let awaits_child = main.is_on_pipe() || main.thread.call() == Some("wait");
-        let may_matter =
-            |one: &ThreadActivity| one.has_own_frame() || (awaits_child && one.thread.is_main());
+        // A library's threads may work for the program, as in a download.
+        let is_library_at_work = |one: &ThreadActivity| {
+            one.activity == Working
+                && one.site_is(|site| site.caller.is_some() && site.runtime.is_none())
+        };
+        let may_matter = |one: &ThreadActivity| {
+            one.has_own_frame() || is_library_at_work(one) || (awaits_child && one.thread.is_main())
+        };
         let mut others =
             self.0.iter().filter(|one| one.thread.tid != lead.thread.tid && may_matter(one));
         if lead.activity == Waiting {
@@ -160,7 +201,7 @@ impl<'m, 't> MemberThreads<'m, 't> {
         }
         // A data loader's timeout only makes it check that its workers are alive.
         let is_in_loader =
-            |one: Thread| one.site.as_ref().is_some_and(|site| site.is_in_data_loader());
+            |one: Thread| one.site_is(Site::is_in_data_loader) && !one.site_is(Site::is_fetching);
         let may_be_woken =
             others.any(|one| !one.is_held() && one.activity != Looping && !is_in_loader(one));
         let is_on_path = lead
@@ -199,8 +240,10 @@ fn rank(one: &ThreadActivity) -> impl Ord + use<> {
     let is_interpreted =
         one.site.as_ref().and_then(|site| site.caller).is_some_and(|frame| frame.runtime.is_some());
     let is_wrapper = one.thread.call() == Some("wait");
+    // A tool such as `tee` only waits for the program.
+    let is_filter = one.activity == Activity::Blocked && one.is_on_pipe() && !one.has_line();
     (
-        one.activity,
+        if is_filter { Activity::Idle } else { one.activity },
         is_wrapper,
         one.is_on_pipe(),
         Reverse((one.has_own_frame(), is_interpreted, one.is_busy)),

@@ -10,6 +10,7 @@ use super::lead::Lead;
 use super::threads::WatchedThread;
 use crate::detect::sentences::short_name;
 use crate::detect::stack_traits::BlockReason;
+use crate::detect::waiting::ParallelRuntime;
 use crate::model::MemberId;
 use crate::model::member_ranges::name_ranges;
 
@@ -73,12 +74,13 @@ pub fn thread_phrase(one: &ThreadActivity) -> Phrase {
     });
     let within = callee.map(|name| format!(" in {name}")).unwrap_or_default();
     let caller = site.and_then(|site| site.caller).map(located);
+    let runtime = site.and_then(|site| site.runtime);
     let (mut phrase, link) = match one.activity {
         Activity::Waiting => (Phrase::new(WAITS, within.trim_start()), ", from"),
         Activity::Working if row.is_some_and(|row| &*row.state == "X") => {
             (Phrase::new(HAS, "just ended"), ", in")
         }
-        Activity::Working if site.is_some_and(|site| site.runtime.is_some()) => {
+        Activity::Working if runtime.is_some_and(|runtime| runtime != ParallelRuntime::Gpu) => {
             (Phrase::new(["communicates", "communicate"], format!("mostly{within}")), ", from")
         }
         Activity::Working if one.is_busy => (Phrase::new(IS, "running"), " in"),

@@ -6,7 +6,7 @@ use anyhow::Result;
 use fleetprof_core::text::group_by_message;
 use fleetprof_results::Text;
 use itertools::Itertools;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
 use super::absent::Absent;
@@ -17,7 +17,7 @@ use super::sites::Sites;
 use super::threads::read_threads;
 use super::traffic::HangMetrics;
 use super::verdict::{Evidence, HangStatus, judge, subject};
-use crate::model::{MemberKind, OptionMismatch, Profile};
+use crate::model::{MemberId, MemberKind, OptionMismatch, Profile};
 
 /// How much of a recording's end is shown, if the job was not quiet there.
 const LAST_MOMENTS_NS: i64 = 2_000_000_000;
@@ -105,19 +105,25 @@ impl StackReport {
                 .push(ThreadActivity::new(thread, &sites));
         }
         let (mut leads, mut others, mut shown) = (Grouping::default(), Grouping::default(), 0);
+        let mut parts = Vec::new();
         for member in members {
-            let own = by_member.remove(&(member.node, member.id.rank)).unwrap_or_default();
-            let Some(lead) = MemberThreads(&own).lead() else { continue };
-            leads.add_lead(&member.id, &lead);
+            let key = (member.node, member.id.rank);
+            let Some(own) = by_member.get_mut(&key) else { continue };
+            let workers =
+                if by == MemberKind::Node { take_workers(&member.id, own) } else { Vec::new() };
+            if workers.is_empty() {
+                parts.push((member.id.clone(), std::mem::take(own)));
+            }
+            parts.extend(workers);
+        }
+        for (id, own) in &parts {
+            let Some(lead) = MemberThreads(own).lead() else { continue };
+            leads.add_lead(id, &lead);
             let is_shown = |one: &&ThreadActivity| {
                 one.thread.tid != lead.thread.thread.tid
                     && (shows_all_threads || is_telling(one, &lead))
             };
-            shown += 1 + own
-                .iter()
-                .filter(is_shown)
-                .map(|one| others.add_thread(&member.id, one))
-                .count();
+            shown += 1 + own.iter().filter(is_shown).map(|one| others.add_thread(id, one)).count();
         }
         // The rest are those of launchers.
         for one in by_member
@@ -134,10 +140,16 @@ impl StackReport {
         let notes = notes(profile, &absent);
         let (traffic, has_unmeasured_traffic) = metrics.traffic(&time);
         let has_ranks_elsewhere = !absent.elsewhere.is_empty();
+        let is_absence_unsure = absent.is_unsure;
         let mut groups = leads.into_groups();
         groups.extend(absent.groups.into_iter().map(StackGroup::of_absent));
-        let evidence =
-            Evidence { traffic, has_unmeasured_traffic, has_ranks_elsewhere, watched_ns };
+        let evidence = Evidence {
+            traffic,
+            has_unmeasured_traffic,
+            has_ranks_elsewhere,
+            is_absence_unsure,
+            watched_ns,
+        };
         let (status, verdict) = judge(&mut groups, &evidence);
         let mut other_threads = others.into_groups();
         other_threads.sort_by_key(|group| (group.state, group.members.len()));
@@ -162,6 +174,22 @@ impl StackReport {
     }
 }
 
+/// Makes a member of each worker that has no rank, and leaves their launcher's threads.
+fn take_workers<'t>(
+    node: &MemberId,
+    threads: &mut Vec<ThreadActivity<'t>>,
+) -> Vec<(MemberId, Vec<ThreadActivity<'t>>)> {
+    let member = |own: Vec<&ThreadActivity<'t>>| {
+        let member = format!("{} pid {}", node.node, own[0].thread.pid).into();
+        (MemberId { member, ..node.clone() }, Vec::from_iter(own.into_iter().cloned()))
+    };
+    let workers = Vec::from_iter(MemberThreads(threads).workers().into_iter().map(member));
+    let taken =
+        FxHashSet::from_iter(workers.iter().flat_map(|(_, own)| own).map(|one| one.thread.pid));
+    threads.retain(|one| !taken.contains(&one.thread.pid));
+    workers
+}
+
 /// Whether a thread is worth showing beside its member's lead.
 fn is_telling(one: &ThreadActivity, lead: &Lead) -> bool {
     use Activity::*;
@@ -178,6 +206,7 @@ fn is_telling(one: &ThreadActivity, lead: &Lead) -> bool {
         Working => one.is_busy && one.site.as_ref().is_some_and(|site| site.caller.is_some()),
         Looping => one.is_busy,
         Blocked | Locked => one.has_own_frame(),
+        Sleeping => one.has_line() && matches!(lead.activity, Idle | Locked),
         _ => false,
     }
 }

@@ -16,6 +16,10 @@ const WORKER_START: (&str, &str) = ("multiprocessing/process.py", "_bootstrap");
 
 const TORCH_DECORATORS: &str = "torch/distributed/c10d_logger.py";
 const DATA_LOADER: &str = "torch/utils/data/";
+const DATA_FETCHER: &str = "torch/utils/data/_utils/fetch.py";
+
+/// A host waits for its GPU in any call of these, such as a copy or a launch into a full queue.
+const GPU_DRIVERS: [&str; 3] = ["libcuda.", "libcudart", "libamdhip64"];
 
 /// Python's events, queues and joins all wait on a lock, from this file.
 const PYTHON_CONDITIONS: &str = "threading.py";
@@ -45,6 +49,9 @@ fn role(frame: &FrameRow) -> Role {
     let is_startup = &*frame.function == "_start" || frame.function.ends_with("@plt");
     match (runtime_of(frame).filter(|runtime| runtime.spans_members()), owner(frame)) {
         (Some(runtime), _) => Role::Runtime(runtime),
+        _ if GPU_DRIVERS.iter().any(|name| frame.module.starts_with(name)) => {
+            Role::Runtime(ParallelRuntime::Gpu)
+        }
         (_, Owner::Program) if frame.runtime.is_some() => Role::Own,
         _ if is_startup || is_builtin || is_python_interpreter(&frame.module) => Role::System,
         _ if &*frame.module == TORCH_DECORATORS => Role::System,
@@ -87,6 +94,11 @@ impl Site<'_> {
 
     pub fn is_in_data_loader(&self) -> bool {
         self.frames.iter().any(|frame| frame.module.starts_with(DATA_LOADER))
+    }
+
+    /// Whether it is a data loader's worker, in the middle of a batch.
+    pub fn is_fetching(&self) -> bool {
+        self.frames.iter().any(|frame| &*frame.module == DATA_FETCHER)
     }
 
     pub fn has_user_frames(&self) -> bool {
@@ -158,13 +170,15 @@ impl<'a> Sites<'a> {
             (ids.len(), &frames[..depths.first().copied().unwrap_or(frames.len())]);
         let is_condition = traits.reason == BlockReason::Lock
             && inner.iter().any(|frame| &*frame.module == PYTHON_CONDITIONS);
+        let is_on_gpu = roles.contains(&Role::Runtime(ParallelRuntime::Gpu));
         Site {
             id: *ids.entry(key).or_insert(next_id),
             caller: own.or(depths.first()).map(|depth| frames[*depth]),
             has_own_frame: own.is_some(),
             path,
             callee,
-            runtime: entry.map(|(_, runtime)| runtime),
+            runtime: entry
+                .map(|(_, runtime)| if is_on_gpu { ParallelRuntime::Gpu } else { runtime }),
             waits_for_own_threads: self.waits[stack] == Some(ParallelRuntime::OpenMp),
             reason: if is_condition { BlockReason::Condition } else { traits.reason },
             is_parallel_io: traits.is_parallel_io,

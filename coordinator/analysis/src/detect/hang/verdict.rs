@@ -19,6 +19,8 @@ const MIN_WATCHED_NS: i64 = 400_000_000;
 const MAX_NAMED_SUSPECTS: usize = 3;
 const MAX_RANGE_CHARS: usize = 60;
 
+const GPU_MAY_WORK: &str = "Nothing moved on the hosts in {time}, but a GPU may be at work.";
+
 /// Parts of the names of calls that wait for one peer, and so suggest a message that is never sent.
 const POINT_TO_POINT: [&str; 5] = ["recv", "send", "probe", "_wait", "_test"];
 
@@ -34,6 +36,7 @@ pub struct Evidence {
     pub traffic: Traffic,
     pub has_unmeasured_traffic: bool,
     pub has_ranks_elsewhere: bool,
+    pub is_absence_unsure: bool,
     pub watched_ns: i64,
 }
 
@@ -87,16 +90,20 @@ fn decide(groups: &mut [StackGroup], evidence: &Evidence) -> (HangStatus, &'stat
     let is_in_mpi = groups.iter().any(|group| group.runtime == Some(ParallelRuntime::Mpi));
     let moves_data = evidence.traffic >= if is_in_mpi { Traffic::Light } else { Traffic::Heavy };
     if !has(groups, Waiting) {
-        return without_waiters(groups);
+        return without_waiters(groups, moves_data);
     }
     if moves_data {
+        // A little data may be no more than a logger's.
+        let is_light = evidence.traffic == Traffic::Light;
         return match mark(groups, |group| {
             matches!(group.state, Stopped | Uninterruptible | Unreachable)
+                || (is_light && (group.state == Ended || group.certainty == Certainty::Sure))
         }) {
             true => (Inconclusive, "The others still exchange data."),
             false => (Progressing, "Data moves between them."),
         };
     }
+    let is_on_gpu = groups.iter().any(|group| group.runtime == Some(ParallelRuntime::Gpu));
     // Whatever else is wrong, a member that works may yet set the others free.
     if mark(groups, |group| group.state != Waiting && group.state != Unknown) {
         let suspects = || groups.iter().filter(|group| group.suspect);
@@ -109,6 +116,11 @@ fn decide(groups: &mut [StackGroup], evidence: &Evidence) -> (HangStatus, &'stat
             Some(Certainty::Unsure) => {
                 (Inconclusive, "Nothing moved in {time}, but that wait may end by itself.")
             }
+            _ if evidence.is_absence_unsure => (
+                Inconclusive,
+                "Nothing moved in {time}, but the missing ones may only be out of sight.",
+            ),
+            Some(Certainty::IfAwaited) if is_on_gpu => (Inconclusive, GPU_MAY_WORK),
             _ => (Stuck, ""),
         };
     }
@@ -123,7 +135,6 @@ fn decide(groups: &mut [StackGroup], evidence: &Evidence) -> (HangStatus, &'stat
         _ => Some(0),
     };
     groups.iter_mut().enumerate().for_each(|(index, group)| group.suspect = Some(index) != usual);
-    let is_on_gpu = groups.iter().any(|group| group.runtime == Some(ParallelRuntime::Gpu));
     match () {
         () if evidence.has_ranks_elsewhere => (
             Inconclusive,
@@ -132,9 +143,7 @@ fn decide(groups: &mut [StackGroup], evidence: &Evidence) -> (HangStatus, &'stat
         () if groups.iter().any(|group| group.certainty == Certainty::Unsure) => {
             (Inconclusive, "No data moved in {time}, but other threads of theirs are running.")
         }
-        () if is_on_gpu => {
-            (Inconclusive, "Nothing moved on the hosts in {time}, but a GPU may be at work.")
-        }
+        () if is_on_gpu => (Inconclusive, GPU_MAY_WORK),
         () if evidence.has_unmeasured_traffic && is_in_mpi => (
             Inconclusive,
             "None returned in {time}, but their traffic could not be measured, so this may be a long transfer.",
@@ -148,13 +157,22 @@ fn decide(groups: &mut [StackGroup], evidence: &Evidence) -> (HangStatus, &'stat
 }
 
 /// No member waits in a parallel runtime, so a wait may be by design.
-fn without_waiters(groups: &mut [StackGroup]) -> (HangStatus, &'static str) {
+fn without_waiters(groups: &mut [StackGroup], moves_data: bool) -> (HangStatus, &'static str) {
     use {Activity::*, HangStatus::*};
     let is_at_work = |group: &StackGroup| {
         group.state == Working || (group.state == Looping && group.certainty < Certainty::Sure)
     };
     if groups.iter().any(|group| group.state == Working) {
-        return match mark(groups, |group| matches!(group.state, Stopped | Uninterruptible)) {
+        let only_polls =
+            !moves_data && groups.iter().all(|group| group.state != Working || group.polls);
+        return match mark(groups, |group| {
+            matches!(group.state, Stopped | Uninterruptible | Unreachable)
+                || (only_polls && group.state != Working)
+        }) {
+            _ if only_polls => (
+                Inconclusive,
+                "No data moved in {time}, so this may be polling for a message that never comes.",
+            ),
             true => (Inconclusive, "The others are still at work."),
             false => (Progressing, ""),
         };

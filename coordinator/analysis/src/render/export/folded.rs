@@ -4,6 +4,7 @@ use std::io::Write;
 
 use anyhow::{Result, ensure};
 use fleetprof_core::text::printable;
+use fleetprof_results::plan::Plan;
 use rustc_hash::FxHashMap;
 
 use super::weights::sum_in_chunks;
@@ -11,9 +12,11 @@ use crate::model::samples::{Field, NULL, Namesakes, SampleChunk, Samples, Stacks
 
 const MAX_ROOTS: usize = 6;
 
-/// Each stack begins with a frame for each of `roots`. The filter must name an event.
+/// Each stack begins with a frame for each of `roots`. The filter must name an event,
+/// except in a stack dump.
 pub fn write_folded(samples: &Samples, roots: &[Field], out: &mut dyn Write) -> Result<()> {
-    ensure!(samples.filter.event.is_some(), "folded stacks hold one event");
+    let is_dump = Plan::of(&samples.result.manifest).collection.is_stack_dump();
+    ensure!(samples.filter.event.is_some() || is_dump, "folded stacks hold one event");
     ensure!(roots.len() <= MAX_ROOTS, "a stack has at most {MAX_ROOTS} roots");
     let stacks = samples.stacks()?;
     let namesakes = Namesakes::new([stacks]);

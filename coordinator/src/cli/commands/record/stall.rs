@@ -75,12 +75,18 @@ impl StallWatch<'_> {
                 overview.quiet_ns.is_some_and(|ns| Duration::from_nanos(ns) < MIN_QUIET);
             let is_halfway =
                 progress_at.max(dumped_at).elapsed() >= (self.limit / 2).max(2 * MIN_QUIET);
-            if is_reported || is_moving || !(is_due || is_halfway) {
+            // After a report, a dump only shows whether the job has gone on.
+            let is_wanted = if is_reported {
+                dumped_at.elapsed() >= self.limit.max(2 * MIN_QUIET)
+            } else {
+                is_due || is_halfway
+            };
+            if is_moving || !is_wanted {
                 continue;
             }
             dumped_at = Instant::now();
-            match self.dump(is_overdue.then(|| progress_at.elapsed())).await {
-                Ok(HangStatus::Progressing) => progress_at = Instant::now(),
+            match self.dump((is_overdue && !is_reported).then(|| progress_at.elapsed())).await {
+                Ok(HangStatus::Progressing) => (progress_at, is_reported) = (Instant::now(), false),
                 Ok(_) => is_reported = is_overdue,
                 Err(_)
                     if self.client.watch(&self.id, None).await?.state
