@@ -66,7 +66,7 @@ fn workers_without_ranks_are_members_of_their_own() {
     let report = wait_for_status(&sandbox, hung.pid(), "stuck");
     let [suspect, others] = [0, 1].map(|index| &report["groups"][index]);
     expect_line(suspect, "stuck.c", "worker");
-    assert!(suspects(&report)[0].ends_with(&format!(" pid {}", suspect["pid"])), "{report}");
+    assert!(suspects(&report)[0].ends_with(&format!(":{}", suspect["pid"])), "{report}");
     assert!(
         others["call"] == "MPI_Barrier" && others["members"].as_array().unwrap().len() == 2,
         "{report}"

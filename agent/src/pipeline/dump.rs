@@ -23,12 +23,15 @@ const PASS_INTERVAL: Duration = Duration::from_millis(30);
 /// than this.
 const REST_FACTOR: u32 = 4;
 const MAX_PASSES: u32 = 300;
+const MIN_PASSES: u32 = 4;
 const MAX_PAUSE: Duration = Duration::from_secs(1);
 
 const TIMELINE_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 /// A node that begins this late, or whose clock is this far off, still covers the whole window.
 const MARGIN: Duration = Duration::from_millis(400);
+
+const NOTABLE_DELAY: Duration = Duration::from_secs(1);
 
 pub struct DumpThread<'a> {
     pub handle: &'a PipelineHandle,
@@ -55,23 +58,30 @@ impl DumpThread<'_> {
         }
         dump.restart(&find());
         dump.start_traffic_meter();
-        let start = node_now();
-        let end = loop {
+        if let Some((watched, planned)) = self.watch(&mut dump) {
+            self.seal(dump, watched, planned);
+        }
+        true
+    }
+
+    /// Returns the watched and the planned time. A node that begins late also ends late.
+    fn watch(&self, dump: &mut StackDump) -> Option<(Span<NodeTime>, Span<NodeTime>)> {
+        let (start, mut passes) = (node_now(), 0);
+        loop {
             let cpu_before = thread_cpu_ns();
             dump.pass();
-            let (now, end) = (node_now(), self.window().map_or(start, |window| window.end));
-            if now >= end {
-                break end;
+            passes += 1;
+            let (now, planned) = (node_now(), self.window()?);
+            let slack = MARGIN.min(planned.end.since(planned.start) / 4);
+            let end = planned.end + start.since(planned.start + slack);
+            if now >= end && passes >= MIN_PASSES {
+                dump.stop();
+                return (end > start).then(|| (Span::new(start, end), planned));
             }
             let rest = Duration::from_nanos(thread_cpu_ns() - cpu_before) * REST_FACTOR;
             let pause = rest.max(PASS_INTERVAL).max(end.since(start) / MAX_PASSES).min(MAX_PAUSE);
             sleep(pause.mul_f64(0.5 + fastrand::f64()).min(end.since(now)));
-        };
-        dump.stop();
-        if end > start {
-            self.seal(dump, Span::new(start, end));
         }
-        true
     }
 
     /// The timeline's start and end on the node's clock. `None` until it comes, and after a halt.
@@ -86,18 +96,28 @@ impl DumpThread<'_> {
     /// Returns false if the dump has ended without one.
     fn wait_for_start(&self) -> bool {
         let armed_at = node_now();
-        while !self.handle.control().has_ended() && node_now().since(armed_at) < ABANDON_TIMEOUT {
+        while node_now().since(armed_at) < ABANDON_TIMEOUT {
             match self.window() {
-                Some(window) if window.start <= node_now() => return true,
+                Some(window) if window.start <= node_now() && window.start < window.end => {
+                    return true;
+                }
+                _ if self.handle.control().has_ended() => break,
                 _ => sleep(TIMELINE_POLL_INTERVAL),
             }
         }
         false
     }
 
-    fn seal(&self, dump: StackDump, span: Span<NodeTime>) {
+    /// Rows are kept only within the planned time, so those of a late node are moved there.
+    fn seal(&self, dump: StackDump, watched: Span<NodeTime>, planned: Span<NodeTime>) {
+        let delay = watched.end.since(planned.end);
+        let span = Span::new(watched.start - delay, watched.end - delay);
         let mut stats = BatchStats { until: node_now(), ..BatchStats::default() };
         let (mut batch, files) = dump.finish(span, &mut stats);
+        stats.warnings.extend(
+            (delay > NOTABLE_DELAY)
+                .then(|| "its stacks were taken late, since its CPUs are overloaded".into()),
+        );
         stats.covered = vec![Span::new(span.start - MARGIN, span.end + MARGIN)];
         batch.stats = BatchStats { agent_cpu_ns: thread_cpu_ns(), ..stats };
         let (mut sealer, rows) = (Sealer::new(self.incarnation), batch.samples.len() as u64);

@@ -4,6 +4,7 @@
 //! perf event of its own. `docs/internals/stack-dumps.md` has the method.
 
 mod ended_ranks;
+mod events;
 mod thread;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,12 +14,13 @@ use std::rc::Rc;
 use fleetprof_core::batch::{
     Batch, BatchStats, ENDED_RANKS, LoopKind, MetricReading, MetricValue, Pid, ThreadState,
 };
-use fleetprof_core::collection::{CPU_CLOCK, Collector, EventInfo, OFF_CPU, RUN_QUEUE};
 use fleetprof_core::plan::StackMode;
 use fleetprof_core::time::{NodeTime, Span};
 use fleetprof_stacks::{ChildPolicy, Host, ReferencedFile, StackScope, TargetOrigin};
 
 use self::ended_ranks::ended_ranks;
+pub use self::events::dump_events;
+use self::events::{CPU_CLOCK_EVENT, EVENTS};
 use self::thread::DumpedThread;
 use super::markers::LiveStackBuilder;
 use super::metrics::TrafficMeter;
@@ -26,28 +28,12 @@ use crate::host::LiveHost;
 use crate::host::proc::{live_stat, status, threads_of};
 use crate::perf::explain_open_error;
 
-const EVENTS: [&str; 3] = [CPU_CLOCK, OFF_CPU, RUN_QUEUE];
-const CPU_CLOCK_EVENT: u32 = 0;
-const OFF_CPU_EVENT: u32 = 1;
-const RUN_QUEUE_EVENT: u32 = 2;
-
 /// How often a runtime should expect a thread to be sampled.
 const SAMPLE_PERIOD_NS: u64 = 10_000_000;
 
 /// The signals of timers, whose handlers may set a loop's flag.
 const TIMER_SIGNALS: u64 =
     1 << (libc::SIGALRM - 1) | 1 << (libc::SIGVTALRM - 1) | 1 << (libc::SIGPROF - 1);
-
-pub fn dump_events() -> Vec<EventInfo> {
-    let collector = Some(Collector::Stacks);
-    let event = |name: &str| EventInfo {
-        name: name.into(),
-        collector,
-        is_in_ns: true,
-        ..Default::default()
-    };
-    EVENTS.map(event).into()
-}
 
 pub struct StackDump {
     host: Rc<LiveHost>,
@@ -165,7 +151,12 @@ impl StackDump {
                 span,
                 value: MetricValue::Level(count as u64),
             });
-        let metrics = self.metrics.into_iter().chain(ended).collect();
+        let metrics = self
+            .metrics
+            .into_iter()
+            .map(|reading| MetricReading { span, ..reading })
+            .chain(ended)
+            .collect();
         self.stacks.finish();
         let batch = Batch { thread_states, metrics, ..self.stacks.take_batch(stats) };
         (batch, self.stacks.take_referenced_files())

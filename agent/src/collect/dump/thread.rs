@@ -12,7 +12,7 @@ use indexmap::IndexMap;
 use itertools::Itertools;
 use rustc_hash::FxBuildHasher;
 
-use super::{CPU_CLOCK_EVENT, OFF_CPU_EVENT, RUN_QUEUE_EVENT};
+use super::events::{CPU_CLOCK_EVENT, OFF_CPU_EVENT, RUN_QUEUE_EVENT};
 use crate::collect::blocking_call::blocking_call;
 use crate::collect::markers::LiveStackBuilder;
 use crate::collect::probe::{self, SchedulerCounts, read_blocks, read_schedstat};

@@ -150,7 +150,7 @@ impl<'m, 't> MemberThreads<'m, 't> {
         }
 
         let family = self.family(main);
-        if own.site_is(Site::is_in_data_loader) {
+        if own.site_is(Site::awaits_data_loader) {
             let workers = family.iter().copied().filter(|one| one.site_is(Site::is_fetching));
             if let Some(worker) = workers.min_by_key(|one| rank(one)) {
                 return worker;
@@ -200,15 +200,15 @@ impl<'m, 't> MemberThreads<'m, 't> {
             };
         }
         // A data loader's timeout only makes it check that its workers are alive.
-        let is_in_loader =
-            |one: Thread| one.site_is(Site::is_in_data_loader) && !one.site_is(Site::is_fetching);
+        let is_in_loader = |one: Thread| one.site_is(Site::awaits_data_loader);
         let may_be_woken =
             others.any(|one| !one.is_held() && one.activity != Looping && !is_in_loader(one));
         let is_on_path = lead
             .thread
             .file()
             .is_some_and(|file| file.starts_with('/') && !file.starts_with("/dev/"));
-        let is_main = main.thread.tid == lead.thread.tid;
+        // The `java` launcher's first thread only joins the one that runs `main`.
+        let is_main = self.chain(main).any(|one| one.thread.tid == lead.thread.tid);
         let is_on_futex = |one: &ThreadActivity| {
             one.is_held() && matches!(one.thread.call(), Some("futex" | "mutex" | "join"))
         };

@@ -7,6 +7,7 @@ use itertools::Itertools;
 
 use super::activity::{Activity, ThreadActivity};
 use super::lead::Lead;
+use super::sites::Site;
 use super::threads::WatchedThread;
 use crate::detect::sentences::short_name;
 use crate::detect::stack_traits::BlockReason;
@@ -148,9 +149,7 @@ pub fn thread_phrase(one: &ThreadActivity) -> Phrase {
 fn awaited(one: &ThreadActivity) -> Option<&'static str> {
     let is_on_socket = one.thread.file().is_some_and(|file| file.starts_with("socket:"));
     match one.thread.call()? {
-        _ if one.site.as_ref().is_some_and(|site| site.is_in_data_loader()) => {
-            Some("for a data loader")
-        }
+        _ if one.site_is(Site::awaits_data_loader) => Some("for a data loader"),
         "wait" => Some("for a child process"),
         "join" => Some("for a thread to end"),
         "accept" => Some("for a connection"),

@@ -180,7 +180,7 @@ fn take_workers<'t>(
     threads: &mut Vec<ThreadActivity<'t>>,
 ) -> Vec<(MemberId, Vec<ThreadActivity<'t>>)> {
     let member = |own: Vec<&ThreadActivity<'t>>| {
-        let member = format!("{} pid {}", node.node, own[0].thread.pid).into();
+        let member = format!("{}:{}", node.node, own[0].thread.pid).into();
         (MemberId { member, ..node.clone() }, Vec::from_iter(own.into_iter().cloned()))
     };
     let workers = Vec::from_iter(MemberThreads(threads).workers().into_iter().map(member));

@@ -11,8 +11,16 @@ use crate::detect::stack_traits::{BlockReason, StackTraits};
 use crate::detect::waiting::{ParallelRuntime, runtime_of, waiting_runtimes};
 use crate::model::samples::{Owner, Stacks, owner};
 
-/// A forked worker has its parent's Python frames outside this function, and they are not its own.
-const WORKER_START: (&str, &str) = ("multiprocessing/process.py", "_bootstrap");
+/// The Python frames outside these functions are not the process's own: a forked worker has its
+/// parent's, and a helper has the line that started it.
+const WORKER_STARTS: [(&str, &str); 3] = [
+    ("multiprocessing/process.py", "_bootstrap"),
+    ("multiprocessing/resource_tracker.py", "main"),
+    ("multiprocessing/forkserver.py", "main"),
+];
+
+/// Where the JVM waits to enter a `synchronized` block, on a condition variable.
+const JAVA_MONITOR: &str = "ObjectMonitor::enter";
 
 const TORCH_DECORATORS: &str = "torch/distributed/c10d_logger.py";
 const DATA_LOADER: &str = "torch/utils/data/";
@@ -46,13 +54,14 @@ fn role(frame: &FrameRow) -> Role {
     // CPython's own extension modules may have debug info, as conda's do.
     let is_builtin = frame.module.contains(".cpython-")
         && frame.file.as_ref().is_some_and(|file| file.contains("Modules/"));
-    let is_startup = &*frame.function == "_start" || frame.function.ends_with("@plt");
+    let is_startup =
+        matches!(&*frame.function, "_start" | "call_stub") || frame.function.ends_with("@plt");
     match (runtime_of(frame).filter(|runtime| runtime.spans_members()), owner(frame)) {
         (Some(runtime), _) => Role::Runtime(runtime),
         _ if GPU_DRIVERS.iter().any(|name| frame.module.starts_with(name)) => {
             Role::Runtime(ParallelRuntime::Gpu)
         }
-        (_, Owner::Program) if frame.runtime.is_some() => Role::Own,
+        (_, Owner::Program) if frame.runtime.is_some() && !is_startup => Role::Own,
         _ if is_startup || is_builtin || is_python_interpreter(&frame.module) => Role::System,
         _ if &*frame.module == TORCH_DECORATORS => Role::System,
         (_, Owner::Program) if frame.module.starts_with('[') => Role::System,
@@ -92,8 +101,8 @@ impl Site<'_> {
         leaf.is_some_and(|leaf| COPYING_CALLS.iter().any(|call| leaf.function.contains(call)))
     }
 
-    pub fn is_in_data_loader(&self) -> bool {
-        self.frames.iter().any(|frame| frame.module.starts_with(DATA_LOADER))
+    pub fn awaits_data_loader(&self) -> bool {
+        !self.is_fetching() && self.frames.iter().any(|frame| frame.module.starts_with(DATA_LOADER))
     }
 
     /// Whether it is a data loader's worker, in the middle of a batch.
@@ -138,7 +147,9 @@ impl<'a> Sites<'a> {
         let all = self.stacks.indices(stack).iter().map(|index| *index as usize);
         let all = all.map(|index| (&self.stacks.frames[index], self.roles[index]));
         let is_worker_start = |frame: &FrameRow| {
-            &*frame.module == WORKER_START.0 && frame.function.ends_with(WORKER_START.1)
+            WORKER_STARTS.iter().any(|(module, function)| {
+                *frame.module == **module && frame.function.ends_with(function)
+            })
         };
         let (frames, roles): (Vec<_>, Vec<_>) =
             all.take_while(|(frame, _)| !is_worker_start(frame)).unzip();
@@ -180,7 +191,13 @@ impl<'a> Sites<'a> {
             runtime: entry
                 .map(|(_, runtime)| if is_on_gpu { ParallelRuntime::Gpu } else { runtime }),
             waits_for_own_threads: self.waits[stack] == Some(ParallelRuntime::OpenMp),
-            reason: if is_condition { BlockReason::Condition } else { traits.reason },
+            reason: match () {
+                () if is_condition => BlockReason::Condition,
+                () if inner.iter().any(|frame| frame.function.starts_with(JAVA_MONITOR)) => {
+                    BlockReason::Lock
+                }
+                () => traits.reason,
+            },
             is_parallel_io: traits.is_parallel_io,
             frames,
         }
