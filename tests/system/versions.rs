@@ -266,7 +266,10 @@ fn an_agent_refuses_a_newer_coordinators_unknown_request_and_keeps_its_recording
     let _agent = start_agent(&sandbox, "", "--name n1 --allow-launch");
     runtime.block_on(async {
         let (connection, hello) = accept(&endpoint, &newer_peer()).await;
-        assert_eq!(hello["peer"], json!({"version": VERSION, "capabilities": ["keep-last"]}));
+        assert_eq!(
+            hello["peer"],
+            json!({"version": VERSION, "capabilities": ["keep-last", "stacks"]})
+        );
         let assignment = json!({
             "target": {"launch": {"command": ["true"], "niceness": 5}},
             "sampling": {"frequency_hz": 99, "stack_bytes": 8192, "jitter": true},

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use fleetprof_core::collection::Collection;
+use fleetprof_core::collection::{Collection, Collector};
 use fleetprof_core::ids::{NodeName, RecordingId};
 use fleetprof_core::plan::When;
 use fleetprof_core::time::in_nanos;
@@ -82,10 +82,12 @@ impl Request for OperatorRequest {
         let plan = match self {
             Self::CreateRecording(request) => &request.plan,
             Self::AddSchedule(definition) => &definition.plan,
+            Self::DumpStacks { .. } => return matches!(capability, Capability::Stacks),
             _ => return false,
         };
         match capability {
             Capability::KeepLast => plan.timing.keep_last.is_some(),
+            Capability::Stacks => plan.collection.has(Collector::Stacks),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fleetprof_core::batch::BatchKey;
-use fleetprof_core::collection::{Collection, EventInfo};
+use fleetprof_core::collection::{Collection, Collector, EventInfo};
 use fleetprof_core::digest::Digest;
 use fleetprof_core::ids::{Labels, NodeName, RecordingId};
 use fleetprof_core::node_timeline::NodeTimeline;
@@ -99,6 +99,7 @@ impl Request for AgentRequest {
         let Self::ArmRecording { assignment, .. } = self else { return false };
         match capability {
             Capability::KeepLast => assignment.keep_last.is_some(),
+            Capability::Stacks => assignment.collection.has(Collector::Stacks),
         }
     }
 }

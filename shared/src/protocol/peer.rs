@@ -17,11 +17,12 @@ pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 #[derive(Clone, Copy, Debug)]
 pub enum Capability {
     KeepLast,
+    Stacks,
 }
 
 impl Capability {
     /// With the names that peers advertise and users see. Name one after its option, if it has one.
-    const ALL: &[(Self, &str)] = &[(Self::KeepLast, "keep-last")];
+    const ALL: &[(Self, &str)] = &[(Self::KeepLast, "keep-last"), (Self::Stacks, "stacks")];
 }
 
 /// The requests that one role sends to another.

@@ -145,6 +145,7 @@ impl Fleet {
         put::<AbsenceRow>(destination, Vec::new());
         put::<EventRow>(destination, Vec::new());
         put::<MetricRow>(destination, Vec::new());
+        put::<ThreadRow>(destination, Vec::new());
         put::<ConcurrencyRow>(destination, Vec::new());
         put::<CallRow>(destination, Vec::new());
         put::<RegionRow>(destination, Vec::new());

@@ -14,8 +14,8 @@ use crate::model::{MemberId, MemberKind, Profile};
 /// A size that a launcher's variable gives is not trusted beyond this.
 const MAX_JOB_SIZE: i64 = 1 << 22;
 
-/// Parts of ssh's messages for a host that may well be up.
-const REFUSALS: [&str; 3] = ["denied", "host key", "resolve"];
+/// Parts of the messages for a host that may well be up: from ssh, or about an older agent.
+const REFUSALS: [&str; 4] = ["denied", "host key", "resolve", "upgrade"];
 
 #[derive(Default)]
 pub struct Absent {
