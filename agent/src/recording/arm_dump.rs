@@ -30,7 +30,7 @@ pub fn arm_dump(
 ) -> Result<Arc<NodeRecording>> {
     let Target::Attach(target) = &assignment.target else { bail!("a stack dump launches nothing") };
     let of_recording = move |recording: Arc<NodeRecording>| {
-        Attach::Pids(recording.processes().iter().map(|process| process.pid).collect())
+        Attach::Pids(recording.pids().iter().map(|pid| pid.0).collect())
     };
     let is_given = watched.is_none();
     let target = watched.map_or(target.clone(), of_recording);

@@ -145,6 +145,13 @@ impl NodeRecording {
         self.pipeline.status().processes.clone()
     }
 
+    /// With the command, which `processes` lacks until the pipeline has read of its start.
+    pub(super) fn pids(&self) -> Vec<Pid> {
+        let seen = self.processes().into_iter().map(|process| Pid(process.pid));
+        let target = self.target();
+        seen.chain(target.launched.filter(|_| !target.command.is_over())).collect()
+    }
+
     pub fn is_all_sealed(&self) -> bool {
         self.pipeline.status().all_sealed
     }
