@@ -106,9 +106,13 @@ impl<'t> ThreadActivity<'t> {
         self.thread.row.as_ref()?.loop_kind.as_deref()
     }
 
+    pub fn is_copying(&self) -> bool {
+        self.is_busy && (self.loop_kind() == Some("sweep") || self.site_is(Site::is_copying))
+    }
+
     fn classify(&self, stays: bool) -> Activity {
         let Some(site) = &self.site else { return Activity::Unknown };
-        let copies = self.is_busy && (self.loop_kind() == Some("sweep") || site.is_copying());
+        let copies = self.is_copying();
         let is_on_file = self.thread.file().is_some_and(|file| file.starts_with('/'));
         // A call without a timeout has returned if its thread woke.
         let has_returned = !self.is_busy

@@ -46,6 +46,9 @@ pub struct StackGroup {
     pub(super) runtime: Option<ParallelRuntime>,
     #[serde(skip)]
     pub(super) polls: bool,
+    /// It copies or reduces a message, inside MPI.
+    #[serde(skip)]
+    pub(super) copies: bool,
 }
 
 fn by_name<S: Serializer>(members: &[MemberId], serializer: S) -> Result<S::Ok, S::Error> {
@@ -56,7 +59,8 @@ impl StackGroup {
     fn empty(state: Activity, phrase: Phrase) -> Self {
         let (members, nodes, description, functions, path, frames) = Default::default();
         let (function, file, line, call, blocked_on, pid, tid, thread) = Default::default();
-        let (suspect, certainty, runtime, polls) = (false, Certainty::IfAwaited, None, false);
+        let (suspect, polls, copies) = Default::default();
+        let (certainty, runtime) = (Certainty::IfAwaited, None);
         Self {
             members,
             nodes,
@@ -78,6 +82,7 @@ impl StackGroup {
             certainty,
             runtime,
             polls,
+            copies,
         }
     }
 
@@ -98,6 +103,7 @@ impl StackGroup {
         this.functions = site.frames.iter().map(|frame| call_name(frame).into()).collect();
         (this.call, this.runtime) = (callee.map(call_name), site.runtime);
         this.polls = site.is_polling_call();
+        this.copies = site.runtime == Some(ParallelRuntime::Mpi) && one.is_copying();
         if let Some(FrameRow { function, file, line, .. }) = site.caller {
             (this.function, this.file, this.line) = (Some(function.clone()), file.clone(), *line);
         }

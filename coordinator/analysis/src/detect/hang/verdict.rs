@@ -103,6 +103,11 @@ fn decide(groups: &mut [StackGroup], evidence: &Evidence) -> (HangStatus, &'stat
             false => (Progressing, "Data moves between them."),
         };
     }
+    // One large message may take longer than the watch.
+    let mut others = groups.iter().filter(|group| group.state != Waiting);
+    if has(groups, Working) && others.all(|group| group.state == Working && group.copies) {
+        return (Progressing, "A large message is being copied or reduced.");
+    }
     let is_on_gpu = groups.iter().any(|group| group.runtime == Some(ParallelRuntime::Gpu));
     // Whatever else is wrong, a member that works may yet set the others free.
     if mark(groups, |group| group.state != Waiting && group.state != Unknown) {
